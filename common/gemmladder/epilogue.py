@@ -1,0 +1,75 @@
+"""The element-wise formula that ends every kernel: act(alpha * acc + beta * c), in fp32."""
+
+import math
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Float32, cute
+
+Values = cute.TensorSSA
+
+
+def _sigmoid_of_log2(x: Values) -> Values:
+    """1 / (1 + 2^-x), from the two fast hardware approximations, each good to about 2^-22."""
+    return cute.math.rcp(1.0 + cute.math.exp2(-x, fastmath=True), approx=True, ftz=True)
+
+
+def _relu(x: Values) -> Values:
+    return cute.where(x < 0.0, cute.zeros_like(x), x)  # not max(x, 0), which would drop a NaN
+
+
+def _gelu(x: Values) -> Values:
+    return 0.5 * x * (1.0 + cute.math.erf(x * math.sqrt(0.5)))
+
+
+def _gelu_tanh(x: Values) -> Values:
+    # (1 + tanh(u)) / 2 = sigmoid(2u), which keeps its accuracy where tanh(u) is close to -1.
+    scale = 2 * math.sqrt(2 / math.pi) / math.log(2)
+    return x * _sigmoid_of_log2(x * (scale + scale * 0.044715 * (x * x)))
+
+
+def _silu(x: Values) -> Values:
+    return x * _sigmoid_of_log2(x * (1 / math.log(2)))
+
+
+_ACTIVATIONS = {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _silu}
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """The scalars of one call, and the activation that the kernel was compiled for."""
+
+    alpha: Float32
+    beta: Float32
+    activation: cutlass.Constexpr[str | None]
+
+    def __call__(self, acc: Values, addend: Values | None) -> Values:
+        """The result in fp32. The kernel rounds it, once, as it stores it."""
+        x = acc * self.alpha
+        if addend is not None:
+            x = x + addend.to(Float32).reshape(acc.shape) * self.beta
+        return _ACTIVATIONS[self.activation](x) if self.activation else x
+
+
+def is_row_major(tensor: cute.Tensor | None) -> bool:
+    """Whether this is a whole matrix with aligned, contiguous rows, to be moved tile by tile."""
+    if tensor is None:
+        return False
+    pitch, step, _ = tensor.stride
+    return not cute.is_static(pitch) and cute.is_static(step) and step == 1
+
+
+def gather(mC: cute.Tensor | None, coords: cute.Tensor) -> Values | None:
+    """Read the addend at a thread's (m, n, l) coordinates, straight from global memory.
+
+    A bias has a stride of 0 at compile time, so its repeated reads fold into one. Coordinates past
+    the edge read the last row or column instead: their results are never stored.
+    """
+    if mC is None:
+        return None
+    rows, columns, _ = mC.shape
+    values = cute.make_rmem_tensor(coords.shape, mC.element_type)
+    for i in range(cute.size(coords)):
+        m, n, batch = coords[i]
+        values[i] = mC[cutlass.min(m, rows - 1), cutlass.min(n, columns - 1), batch]
+    return values.load()

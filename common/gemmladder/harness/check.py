@@ -1,0 +1,98 @@
+"""Compares a result with float64, element by element. docs/accuracy.md derives the bound."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gemmladder.harness.cases import SENTINEL, Case, Operands, guarded
+from gemmladder.planning import device
+from gemmladder.runtime.dispatch import Kernel
+
+_FP32_ULP = 2.0**-23
+_STEEPEST_SLOPE = 1.13  # of any activation; it is GELU's
+_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+class WrongResult(AssertionError):
+    """A kernel computed a wrong element, or wrote outside its result."""
+
+
+def verify(case: Case, kernel: Kernel = None, *, aligned: bool = True) -> None:
+    """Run `case` on random inputs and on small integers; check each result and its margin."""
+    for integers in (False, True):
+        operands = guarded(case, integers=integers, aligned=aligned)
+        config = operands.plan(device.describe(operands.a.device.index), kernel).config
+        operands.run(kernel)
+        check_operands(operands, exact=integers, tile=(config["TILE_M"], config["TILE_N"]))
+
+
+def check_operands(
+    operands: Operands, *, exact: bool = False, tile: tuple[int, int] | None = None
+) -> None:
+    """Check the `out` of guarded operands, and the sentinels around it."""
+    case, out, buffer = operands.case, operands.out, operands.out_buffer
+    assert out is not None and buffer is not None, "these operands are not guarded"
+    check(
+        out, operands.a, operands.b, operands.c,
+        alpha=case.alpha, beta=case.beta, activation=case.activation, exact=exact, tile=tile,
+    )  # fmt: skip
+    margin = buffer.clone()
+    margin.as_strided(out.shape, out.stride(), out.storage_offset()).fill_(SENTINEL)
+    if (spoiled := margin != SENTINEL).any():
+        raise WrongResult(f"{int(spoiled.sum())} sentinels around the result were overwritten")
+
+
+def check(
+    result: Tensor, a: Tensor, b: Tensor, c: Tensor | None = None, *,
+    alpha: float = 1.0, beta: float = 1.0, activation: str | None = None,
+    exact: bool = False, tile: tuple[int, int] | None = None,
+) -> None:  # fmt: skip
+    """Raise `WrongResult` unless `result` is `activation(alpha * a @ b + beta * c)`.
+
+    `exact` says that fp32 holds every partial sum, so only the final rounding may differ.
+    """
+    a, b = a.double(), b.double()
+    addend = beta * c.double() if c is not None and beta else a.new_zeros(())
+    linear = alpha * (a @ b) + addend
+    reference = _ACTIVATIONS[activation](linear)
+    if result.shape != reference.shape:
+        raise WrongResult(f"the result is {tuple(result.shape)}, not {tuple(reference.shape)}")
+
+    rounded = reference.to(result.dtype)
+    right = (result == rounded) | (result.isnan() & rounded.isnan())
+    bound = torch.zeros_like(reference)
+    if not exact or activation not in (None, "relu"):
+        summing = (2 * math.sqrt(a.shape[-1]) + 4) * abs(alpha) * (a.abs() @ b.abs())
+        in_fp32 = _FP32_ULP * (summing + 2 * addend.abs())
+        if activation:
+            in_fp32 = _STEEPEST_SLOPE * in_fp32 + 8 * _FP32_ULP * linear.abs()
+        stored = torch.finfo(result.dtype)
+        bound = in_fp32 + stored.eps / 2 * (reference.abs() + in_fp32 + stored.smallest_normal)
+        right |= ((result.double() - reference).abs() <= bound) & reference.isfinite()
+    if not right.all():
+        raise WrongResult(_report(~right, result, reference, bound, tile))
+
+
+def _report(
+    wrong: Tensor, result: Tensor, reference: Tensor, bound: Tensor, tile: tuple[int, int] | None
+) -> str:
+    first = tuple(wrong.nonzero()[0].tolist())
+    place = (
+        f" in tile {first[-2] // tile[0], first[-1] // tile[1]} of {tile[0]}x{tile[1]}"
+        if tile
+        else ""
+    )
+    return (
+        f"{int(wrong.sum()):,} of {wrong.numel():,} elements are wrong. The first is "
+        f"{first}{place}: {result[first].item():.9g}, not {reference[first].item():.9g} "
+        f"within {bound[first].item():.3g}"
+    )

@@ -1,0 +1,115 @@
+"""Times contenders against each other on one GPU. docs/performance.md explains the method."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gemmladder.harness.cases import Case, Operands, plain
+
+Contender = Callable[[Operands], object]
+
+_ROTATED_BYTES = 200e6  # four times the L2 cache, so that no call finds its inputs there
+_GRAPH_MS = 2.0  # long enough to hide the gap between two replays
+
+
+@dataclass(frozen=True)
+class Method:
+    rounds: int = 24
+    burst_ms: float = 50.0
+
+
+def warm_up(seconds: float = 3.0) -> None:
+    """Load the GPU until its clock and temperature are those of sustained work."""
+    x = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        for _ in range(50):
+            x @ x
+        torch.cuda.synchronize()
+
+
+def input_sets(case: Case) -> list[Operands]:
+    """2 to 64 sets of normal random inputs, of about 200 MB together."""
+    first = plain(case)
+    size = sum(tensor.nbytes for tensor in (first.a, first.b, first.c) if tensor is not None)
+    count = min(max(math.ceil(_ROTATED_BYTES / max(size, 1)), 2), 64)
+    return [first, *(plain(case, seed=seed) for seed in range(1, count))]
+
+
+def race(
+    contenders: Mapping[str, Contender], sets: Sequence[Operands], method: Method
+) -> dict[str, float]:
+    """Each contender's median microseconds per call, from interleaved bursts of graph replays."""
+    graphs = {name: _Graph(contender, sets, method) for name, contender in contenders.items()}
+    names = list(graphs)
+    bursts: dict[str, list[Callable[[], float]]] = {name: [] for name in names}
+    for round_ in range(method.rounds):
+        shift = round_ % len(names)
+        for name in names[shift:] + names[:shift]:
+            bursts[name].append(graphs[name].burst())
+    torch.cuda.synchronize()
+    return {name: statistics.median(read() for read in bursts[name]) for name in names}
+
+
+class _Graph:
+    """One contender's calls over all input sets, captured once."""
+
+    def __init__(self, contender: Contender, sets: Sequence[Operands], method: Method) -> None:
+        contender(sets[0])  # compiles
+        self._capture(contender, sets)
+        laps = min(_GRAPH_MS, method.burst_ms) / self._replay_ms()
+        if laps >= 2:
+            self._capture(contender, list(sets) * int(laps))
+        self._replays = max(round(method.burst_ms / self._replay_ms()), 1)
+
+    def burst(self) -> Callable[[], float]:
+        """Enqueue a burst. Once it has run, the returned function gives microseconds per call."""
+        start, end = self._timed(self._replays)
+        return lambda: 1000 * start.elapsed_time(end) / (self._replays * self._calls)
+
+    def _capture(self, contender: Contender, sets: Sequence[Operands]) -> None:
+        self._graph, self._calls = torch.cuda.CUDAGraph(), len(sets)
+        with torch.cuda.stream(
+            _capture_stream()
+        ):  # torch.cuda.graph() would also empty the allocator
+            self._graph.capture_begin()
+            try:
+                for operands in sets:
+                    contender(operands)
+            finally:
+                self._graph.capture_end()
+        self._graph.replay()  # the first replay uploads the graph
+
+    def _replay_ms(self) -> float:
+        start, end = self._timed(1)
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
+    def _timed(self, replays: int) -> tuple[torch.Event, torch.Event]:
+        start, end = (
+            torch.Event("cuda", enable_timing=True),
+            torch.Event("cuda", enable_timing=True),
+        )
+        start.record()
+        for _ in range(replays):
+            self._graph.replay()
+        end.record()
+        return start, end
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(
+        stream
+    ):  # cuBLAS sets up a workspace for each stream, outside any capture
+        x = torch.ones(64, 64, device="cuda", dtype=torch.bfloat16)
+        torch.addmm(x[0], x, x)
+        x @ x
+    torch.cuda.synchronize()
+    return stream

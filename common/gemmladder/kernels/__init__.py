@@ -1,0 +1,1 @@
+"""The lesson files. In a checkout each is a link into its lesson's folder."""

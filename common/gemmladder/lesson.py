@@ -1,0 +1,95 @@
+"""The record with which a lesson tells the library what its kernel can do."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from gemmladder.errors import ConfigError
+
+HALF_TYPES = ("bfloat16", "float16")
+ALL_TYPES = (*HALF_TYPES, "float32")
+
+VECTOR_BYTES = 16
+"""The widest access of one thread, and the alignment that TMA asks for."""
+
+
+class Form(Enum):
+    """What a kernel knows about a matrix's strides when it is compiled.
+
+    Kernels see A as (M, K, L), B as (N, K, L), and C and D as (M, N, L), where L is the batch.
+    So a ROW_MAJOR A or B is contiguous along K.
+    """
+
+    ROW_MAJOR = "row-major"  # the second mode is contiguous; every row starts on 16 bytes
+    COLUMN_MAJOR = "column-major"  # the first mode is contiguous; every column starts on 16 bytes
+    ROW_BIAS = "row bias"  # one contiguous row stands for all: strides (0, 1)
+    COLUMN_BIAS = "column bias"  # one contiguous column stands for all: strides (1, 0)
+    STRIDED = "strided"  # nothing is known
+
+
+ANY_STRIDES = (Form.STRIDED,)
+ROW_MAJOR = (Form.ROW_MAJOR,)
+EITHER_MAJOR = (Form.ROW_MAJOR, Form.COLUMN_MAJOR)
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a kernel reads and writes in place. The library copies whatever else it is given.
+
+    Each matrix takes the first of its forms that fits. The addend is never copied: every kernel
+    takes it as a bias or STRIDED, and `c` lists the further forms that it has a faster path for.
+    """
+
+    a: tuple[Form, ...] = ANY_STRIDES
+    b: tuple[Form, ...] = ANY_STRIDES
+    c: tuple[Form, ...] = ()
+    d: tuple[Form, ...] = ANY_STRIDES
+    whole_tiles: tuple[int, int, int] = (1, 1, 1)  # M, N and K must be multiples of these
+    whole_vectors: bool = False  # a contiguous mode must end on 16 bytes too
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The GPUs that a kernel runs on."""
+
+    needs: str  # the hardware feature, for error messages
+    only: str | None = None  # the one architecture that has it; None for sm_80 and later
+
+    def includes(self, arch: str) -> bool:
+        return self.only in (None, arch)
+
+    @property
+    def samples(self) -> tuple[str, ...]:
+        """The architectures to compile for with no GPU at hand; the first is the default."""
+        return (self.only,) if self.only else ("sm_90a", "sm_80", "sm_120a")
+
+    def __str__(self) -> str:
+        return self.only or "sm_80+"
+
+
+AMPERE_AND_LATER = Targets("Ampere's instructions")
+HOPPER = Targets("WGMMA", only="sm_90a")
+BLACKWELL = Targets("tcgen05", only="sm_100a")
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One rung of the ladder. A lesson file assigns its record to `LESSON`.
+
+    The file also defines `launch(mA, mB, mC, mD, epilogue, stream)`, where mC may be None.
+    The constants named in `run_time` follow as further arguments, in lower case, so that a new
+    value compiles nothing.
+    """
+
+    idea: str
+    builds_on: str | None
+    targets: Targets
+    dtypes: tuple[str, ...]
+    access: Access
+    teaches: tuple[str, ...]  # SASS mnemonics that the default 16-bit kernel must contain
+    run_time: tuple[str, ...] = ()
+
+
+def require(condition: bool, reason: str) -> None:
+    """Refuse constants that cannot work, at import or while compiling."""
+    if not condition:
+        raise ConfigError(reason)

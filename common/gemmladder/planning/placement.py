@@ -1,0 +1,111 @@
+"""Decides, matrix by matrix, whether a kernel can use it where it lies or needs a copy."""
+
+from dataclasses import dataclass, replace
+
+from gemmladder.lesson import VECTOR_BYTES, Access, Form
+from gemmladder.planning.problem import Matrix, Problem
+
+_LINE_BYTES = 128  # the rows of a copy start on cache lines
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A matrix as the kernel sees it. If `copied`, it lies in scratch memory, padded with zeros."""
+
+    matrix: Matrix
+    form: Form
+    copied: bool = False
+
+    @property
+    def scratch_bytes(self) -> int:
+        return round_up(self.matrix.span_bytes, VECTOR_BYTES) if self.copied else 0
+
+
+def place(
+    problem: Problem, access: Access
+) -> tuple[Placement, Placement, Placement | None, Placement]:
+    """The placements of A, B, C and D."""
+    tile_m, tile_n, tile_k = access.whole_tiles
+
+    def anywhere(matrix: Matrix, forms: tuple[Form, ...], tile: tuple[int, int]) -> Placement:
+        in_place = _in_place(matrix, forms, tile, access.whole_vectors)
+        return in_place or _copy(matrix, forms, tile, access.whole_vectors)
+
+    def addend(c: Matrix) -> Placement:
+        return (
+            _in_place(c, (Form.ROW_BIAS, Form.COLUMN_BIAS), (1, 1), False)
+            or _in_place(c, access.c, (tile_m, tile_n), access.whole_vectors)
+            or Placement(c, Form.STRIDED)
+        )
+
+    return (
+        anywhere(problem.a, access.a, (tile_m, tile_k)),
+        anywhere(problem.b, access.b, (tile_n, tile_k)),
+        addend(problem.c) if problem.c else None,
+        anywhere(problem.d, access.d, (tile_m, tile_n)),
+    )
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def _in_place(
+    matrix: Matrix, forms: tuple[Form, ...], tile: tuple[int, int], whole_vectors: bool
+) -> Placement | None:
+    if matrix.shape[0] % tile[0] or matrix.shape[1] % tile[1]:
+        return None
+    for form in forms:
+        if seen := _seen_as(matrix, form, whole_vectors):
+            return Placement(seen, form)
+    return None
+
+
+def _seen_as(matrix: Matrix, form: Form, whole_vectors: bool) -> Matrix | None:
+    match form:
+        case Form.ROW_MAJOR:
+            return _as_rows(matrix, whole_vectors)
+        case Form.COLUMN_MAJOR:
+            rows = _as_rows(matrix.transposed(), whole_vectors)
+            return rows and rows.transposed()
+        case Form.ROW_BIAS:
+            return matrix if matrix.strides[:2] == (0, 1) else None
+        case Form.COLUMN_BIAS:
+            return matrix if matrix.strides[:2] == (1, 0) else None
+        case Form.STRIDED:
+            return matrix
+
+
+def _as_rows(matrix: Matrix, whole_vectors: bool) -> Matrix | None:
+    """`matrix` with strides that TMA accepts, if its rows are contiguous and aligned."""
+    (rows, columns, _), (pitch, step, batch_stride) = matrix.shape, matrix.strides
+    if rows == 1:
+        pitch = round_up(columns, matrix.vector)
+    contiguous = (step == 1 or columns == 1) and pitch >= columns
+    aligned = matrix.aligned and pitch % matrix.vector == 0 and batch_stride % matrix.vector == 0
+    if not (contiguous and aligned) or (whole_vectors and columns % matrix.vector):
+        return None
+    return replace(matrix, strides=(pitch, 1, batch_stride))
+
+
+def _copy(
+    matrix: Matrix, forms: tuple[Form, ...], tile: tuple[int, int], whole_vectors: bool
+) -> Placement:
+    """A fresh buffer, in the matrix's own orientation if the kernel takes that."""
+    down, across, _ = matrix.strides
+    runs_down = down != 0 and (across == 0 or down < across)
+    if Form.COLUMN_MAJOR in forms and (runs_down or Form.ROW_MAJOR not in forms):
+        rows = _padded_rows(matrix.transposed(), (tile[1], tile[0]), whole_vectors)
+        return Placement(rows.transposed(), Form.COLUMN_MAJOR, copied=True)
+    form = Form.ROW_MAJOR if Form.ROW_MAJOR in forms else Form.STRIDED
+    return Placement(_padded_rows(matrix, tile, whole_vectors), form, copied=True)
+
+
+def _padded_rows(matrix: Matrix, tile: tuple[int, int], whole_vectors: bool) -> Matrix:
+    rows, columns = round_up(matrix.shape[0], tile[0]), round_up(matrix.shape[1], tile[1])
+    if whole_vectors:
+        columns = round_up(columns, matrix.vector)
+    short = columns * matrix.itemsize < _LINE_BYTES
+    pitch = round_up(columns, matrix.vector if short else _LINE_BYTES // matrix.itemsize)
+    batch_stride = rows * pitch if matrix.strides[2] else 0  # a shared matrix is copied once
+    return Matrix(matrix.dtype, (rows, columns, matrix.shape[2]), (pitch, 1, batch_stride))

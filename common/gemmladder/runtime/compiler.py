@@ -1,0 +1,56 @@
+"""Compiles a variant with the DSL. Needs no GPU."""
+
+import re
+import shlex
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+from gemmladder.catalog import DSL_LOCK
+from gemmladder.lesson import require
+from gemmladder.planning.device import shared_memory_limit
+from gemmladder.runtime.variant import Variant
+
+# The launch's dynamic shared memory is field 2 of the cudaLaunchConfig_t that the host code fills.
+_SMEM_STORE = re.compile(
+    r"(%\d+) = llvm\.getelementptr %\d+\[0, 2\] [^\n]*array<3 x i32>, array<3 x i32>, i64[^\n]*\n"
+    r"\s*llvm\.store (%\d+), \1 :"
+)
+
+
+@dataclass(frozen=True)
+class Build:
+    function: Any  # callable as `runtime.entry` describes
+    smem_bytes: int  # what the launch asks for
+    ptx: str
+    cubin: bytes
+
+
+def build(variant: Variant) -> Build:
+    """Compile `variant`, or raise a `ConfigError` that says why its constants cannot work."""
+    from cutlass import cute
+
+    from gemmladder.runtime.entry import entry_point
+
+    with DSL_LOCK, tempfile.TemporaryDirectory() as folder:
+        entry, arguments = entry_point(variant)
+        keep = f"--keep-ptx --keep-cubin --dump-dir {shlex.quote(folder)}"
+        options = f"--enable-tvm-ffi --gpu-arch {variant.arch} {keep}"
+        function = cute.compile(entry, *arguments, options=options)
+        smem_bytes = _launched_smem_bytes(str(function.ir_module))
+        result = Build(function, smem_bytes, function.__ptx__, function.__cubin__)
+    limit = shared_memory_limit(variant.arch)
+    require(
+        smem_bytes <= limit,
+        f"{variant.source.name} needs {smem_bytes:,} bytes of shared memory, but a block on "
+        f"{variant.arch} gets {limit:,}: use a smaller tile or fewer stages",
+    )
+    return result
+
+
+def _launched_smem_bytes(module: str) -> int:
+    """The most shared memory that any launch asks for, read from the compiled host code."""
+    return max(
+        int(re.findall(rf"{store[2]} = llvm\.mlir\.constant\((\d+) ", module[: store.start()])[-1])
+        for store in _SMEM_STORE.finditer(module)
+    )

@@ -1,0 +1,82 @@
+"""The one calling convention of every compiled kernel, and the host code that unpacks it.
+
+A call passes addresses, and a table of extents and strides that was filled in when the product was
+planned. Reshaping torch tensors into a kernel's view would cost more host time than the launch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, cute
+
+from gemmladder.epilogue import Epilogue
+from gemmladder.lesson import VECTOR_BYTES, Form
+from gemmladder.runtime.variant import TABLE_ROW, TENSORS, Slot, Variant
+
+_TYPES = {"float16": cutlass.Float16, "bfloat16": cutlass.BFloat16, "float32": Float32}
+
+
+def entry_point(variant: Variant) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """A function for `cute.compile`, and the stand-in arguments to compile it with."""
+    launch = variant.launch
+
+    @cute.jit
+    def entry(
+        a: Int64, b: Int64, c: Int64, d: Int64, workspace: Int64,
+        table: Int64, alpha: Float32, beta: Float32, stream: CUstream,
+    ) -> None:  # fmt: skip
+        epilogue = Epilogue(alpha, beta, variant.activation)
+        _unpack(launch, variant, (a, b, c, d, workspace), table, epilogue, stream)
+
+    return entry, (
+        *[Int64(0)] * (TENSORS + 1),
+        Float32(1),
+        Float32(1),
+        cute.runtime.make_fake_stream(),
+    )
+
+
+def _unpack(
+    launch: Callable[..., None],
+    variant: Variant,
+    addresses: tuple[Int64, ...],
+    table: Int64,
+    epilogue: Epilogue,
+    stream: CUstream,
+) -> None:
+    length = TENSORS * TABLE_ROW + len(variant.run_time)
+    numbers = cute.make_tensor(cute.make_ptr(Int64, table, cute.AddressSpace.generic), length)
+    mA, mB, mC, mD, mWorkspace = (
+        slot and _tensor(slot, address, [numbers[i * TABLE_ROW + j] for j in range(TABLE_ROW)])
+        for i, (slot, address) in enumerate(zip(variant.slots, addresses, strict=True))
+    )
+    extras = {
+        name.lower(): Int32(numbers[TENSORS * TABLE_ROW + i])
+        for i, name in enumerate(variant.run_time)
+    }
+    if mWorkspace is not None:
+        extras["mWorkspace"] = mWorkspace
+    launch(mA, mB, mC, mD, epilogue, stream, **extras)
+
+
+def _tensor(slot: Slot, address: Int64, row: list[Int64]) -> cute.Tensor:
+    """A tensor whose type holds what its form promises. Its 64-bit strides never wrap."""
+    dtype = _TYPES[slot.dtype]
+    alignment = dtype.width // 8
+    down, across, deep = row[3:]
+    if slot.form in (Form.ROW_MAJOR, Form.COLUMN_MAJOR):
+        down, across, deep = (
+            cute.assume(step, divby=VECTOR_BYTES // alignment) for step in row[3:]
+        )
+        alignment = VECTOR_BYTES
+    strides = {
+        Form.ROW_MAJOR: (down, 1, deep),
+        Form.COLUMN_MAJOR: (1, across, deep),
+        Form.ROW_BIAS: (0, 1, deep),
+        Form.COLUMN_BIAS: (1, 0, deep),
+        Form.STRIDED: (down, across, deep),
+    }[slot.form]
+    pointer = cute.make_ptr(dtype, address, cute.AddressSpace.gmem, assumed_align=alignment)
+    return cute.make_tensor(pointer, cute.make_layout(tuple(map(Int32, row[:3])), stride=strides))

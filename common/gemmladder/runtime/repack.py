@@ -1,0 +1,73 @@
+"""A kernel that copies a matrix of any strides into aligned rows, padded with zeros."""
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import cute
+
+from gemmladder.epilogue import Epilogue
+from gemmladder.lesson import VECTOR_BYTES
+
+DEPENDENT_LAUNCH = False  # needs sm_90 or later
+
+WARPS = 8
+ROWS_PER_WARP = 2  # loads of both rows are in flight together
+
+
+def vector_length(mX: cute.Tensor) -> int:
+    return int(8 * VECTOR_BYTES // mX.element_type.width)
+
+
+def count_tiles(mD: cute.Tensor) -> cute.Shape:
+    """Along the rows first, so that neighbouring blocks touch neighbouring memory."""
+    rows, columns, batch = mD.shape
+    return cute.ceil_div((columns, rows, batch), (32 * vector_length(mD), WARPS * ROWS_PER_WARP, 1))
+
+
+@cute.kernel
+def kernel(mS: cute.Tensor, mD: cute.Tensor) -> None:
+    """Each thread gathers 16 bytes element by element, through L1, and stores them at once."""
+    length = vector_length(mD)
+    tile_column, tile_row, batch = cute.idx2crd(cute.arch.block_idx()[0], count_tiles(mD))
+    vector = tile_column * 32 + cute.arch.lane_idx()
+    first_row = (tile_row * WARPS + cute.arch.warp_idx()) * ROWS_PER_WARP
+    values = cute.make_rmem_tensor((length, ROWS_PER_WARP), mD.element_type)
+    values.fill(0)
+
+    if cutlass.const_expr(DEPENDENT_LAUNCH):
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+
+    rows, columns, _ = mS.shape
+    column = vector * length
+    if mS.stride[1] == 1 and first_row + ROWS_PER_WARP <= rows and column + length <= columns:
+        for i in cutlass.range_constexpr(ROWS_PER_WARP):  # the usual case, with no tests
+            start = mS.iterator + mS.layout((first_row + i, column, batch))
+            for j in cutlass.range_constexpr(length):
+                values[j, i] = cute.make_tensor(start, length)[j]
+    elif column < columns:
+        for i in cutlass.range_constexpr(ROWS_PER_WARP):
+            for j in cutlass.range_constexpr(length):
+                # Load first and select afterwards: a branch would wait for each load in turn.
+                value = mS[
+                    cutlass.min(first_row + i, rows - 1),
+                    cutlass.min(column + j, columns - 1),
+                    batch,
+                ]
+                inside = (first_row + i < rows) & (column + j < columns)
+                values[j, i] = cutlass.select_(inside, value, values[j, i])
+
+    for i in cutlass.range_constexpr(ROWS_PER_WARP):
+        if first_row + i < mD.shape[0] and column < mD.shape[1]:
+            row = mD[first_row + i, None, batch]
+            cute.autovec_copy(values[None, i], cute.local_tile(row, (length,), (vector,)))
+
+
+@cute.jit
+def launch(
+    mS: cute.Tensor, mB: None, mC: None, mD: cute.Tensor, epilogue: Epilogue, stream: CUstream
+) -> None:
+    """Has a lesson's signature, so that it is compiled and cached as one."""
+    blocks = cute.size(count_tiles(mD))
+    kernel(mS, mD).launch(
+        grid=[blocks], block=[32 * WARPS], stream=stream, use_pdl=DEPENDENT_LAUNCH
+    )
