@@ -1,0 +1,1 @@
+../../../11-warp-specialization/warp_specialization.py
