@@ -142,7 +142,8 @@ def guarded(
     shape = (*operands.a.shape[:-1], case.n)
     unwritten = torch.full(shape, torch.nan, dtype=operands.out_dtype, device=device)
     a, b = among_nans(operands.a, case.layout[0]), among_nans(operands.b, case.layout[1])
-    c = None if operands.c is None else among_nans(operands.c)
+    c_major = "c" if case.addend == "column" else "r"  # a column bias stays contiguous
+    c = None if operands.c is None else among_nans(operands.c, c_major)
     return Operands(case, a, b, c, *embed(unwritten, SENTINEL, aligned))
 
 

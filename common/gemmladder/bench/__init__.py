@@ -1,0 +1,1 @@
+"""Measures the lessons and `gemm()` against their peers."""

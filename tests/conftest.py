@@ -1,0 +1,47 @@
+"""Settings that every test shares."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # the workers already fill the cores
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """An empty kernel cache for this run, shared by its workers, unless the caller chose one."""
+    run_folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        run_folder = run_folder.parent
+    folder = os.environ.get("GEMMLADDER_CACHE_DIR") or str(run_folder / "kernel-cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GEMMLADDER_CACHE_DIR", folder)
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not item.get_closest_marker("gpu"):
+            continue
+        if not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and none is visible"))
+        elif not item.get_closest_marker("timeout"):
+            # A signal cannot interrupt the wait for a kernel that hangs.
+            item.add_marker(pytest.mark.timeout(method="thread"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item):
+    """After a GPU fault every CUDA call of the process fails, so blame no later test for it."""
+    if not torch.cuda.is_initialized():
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)  # xdist names this test and starts a new worker
+        item.session.shouldfail = f"{item.nodeid} left CUDA unusable"
