@@ -1,0 +1,421 @@
+"""Lesson 09: load the next tiles while this one is multiplied.
+
+Lesson 08 waits for each tile as soon as it has asked for it. Here shared memory is a ring of STAGES
+tiles: one is multiplied while `cp.async` fills the others, at one barrier for each k-tile. With
+REG_STAGES = 2 the same idea hides the latency of `ldmatrix`, one level down. When the ring has
+drained, C's tile and then the result's take its place, so an addend costs no shared memory.
+
+It takes fp16 and bf16 in all four layouts, at any shape, and is what `gemm()` runs for them on
+every GPU but Hopper. Shared memory's bandwidth is what limits it. A warp with 64x32 outputs reads
+384 bytes for each MMA, and one with 64x64 reads 256, for twice the registers: try WARPS_N = 2.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, cute
+from cutlass.cute.nvgpu import cpasync, warp
+
+from gemmladder.epilogue import Epilogue, gather, is_row_major
+from gemmladder.lesson import (
+    AMPERE_AND_LATER,
+    EITHER_MAJOR,
+    HALF_TYPES,
+    ROW_MAJOR,
+    VECTOR_BYTES,
+    Access,
+    Lesson,
+    require,
+)
+
+TILE_M = 128
+TILE_N = 128
+TILE_K = 64
+WARPS_M = 2  # the warps form a WARPS_M x WARPS_N grid over the tile
+WARPS_N = 4
+BLOCKS_PER_SM = 2  # the compiler leaves registers for this many: 128 each, with 256 threads
+SKIP_PREDICATES = True  # copy the first k-tile without them, where none of it is past an edge
+STAGES = 3  # k-tiles in shared memory
+REG_STAGES = 2  # 2 loads each k-block's fragments one k-block early; 1 loads a k-tile's at once
+GROUP_M = 16  # rows of tiles that neighbouring blocks share, for the sake of the L2 cache
+
+THREADS = 32 * WARPS_M * WARPS_N
+K_BLOCKS = TILE_K // 16  # the MMAs along one k-tile
+
+require(
+    all(size > 0 and size.bit_count() == 1 for size in (TILE_M, TILE_N, TILE_K, WARPS_M, WARPS_N)),
+    "tile sizes and warp counts must be powers of two, to divide among the threads",
+)
+require(THREADS <= 1024, "a block has at most 32 warps")
+require(
+    TILE_M >= 16 * WARPS_M and TILE_N >= 16 * WARPS_N and TILE_K >= 16,
+    "each warp needs at least 16x16x16 of the tile: raise the tile, or use fewer warps",
+)
+require(
+    min(TILE_M, TILE_N) * TILE_K >= 8 * THREADS,
+    "each thread must copy at least 16 bytes of A's tile and of B's: raise TILE_K",
+)
+require(
+    BLOCKS_PER_SM >= 1 and BLOCKS_PER_SM * (TILE_M * TILE_N + 32 * THREADS) <= 65536,
+    "BLOCKS_PER_SM must be at least 1, and that many accumulators must fit an SM's registers",
+)
+require(STAGES >= 2, "STAGES must be at least 2: one to multiply and one to fill")
+require(REG_STAGES in (1, 2), "REG_STAGES must be 1 or 2")
+require(K_BLOCKS >= REG_STAGES, "REG_STAGES = 2 needs two k-blocks: a TILE_K of at least 32")
+require(GROUP_M >= 1, "GROUP_M must be at least 1")
+
+
+class Shared(NamedTuple):
+    """The block's shared memory."""
+
+    sA: cute.Tensor  # (TILE_M, TILE_K, STAGES)
+    sB: cute.Tensor  # (TILE_N, TILE_K, STAGES)
+    sC: cute.Tensor | None  # (TILE_M, TILE_N), over sA and sB
+    sD: cute.Tensor  # (TILE_M, TILE_N), over sC
+
+
+class Loader(NamedTuple):
+    """One thread's share of copying A, or B, to shared memory."""
+
+    copy: cute.TiledCopy
+    tXgX: cute.Tensor  # (CPY, CPY_M, CPY_K, k_tiles)
+    tXsX: cute.Tensor  # (CPY, CPY_M, CPY_K, STAGES)
+    in_rows: cute.Tensor  # (1, CPY_M, CPY_K): the vectors of a whole k-tile that exist
+    in_rows_and_k: cute.Tensor  # and those of the partial one
+
+
+class Fragments(NamedTuple):
+    """One thread's share of moving A, or B, from shared memory to registers."""
+
+    copy: cute.TiledCopy
+    tXsX: cute.Tensor  # (CPY, CPY_M, K_BLOCKS, STAGES)
+    tCrX: cute.Tensor  # (MMA, MMA_M, K_BLOCKS)
+
+
+def count_tiles(mD: cute.Tensor) -> cute.Shape:
+    """The tiles along M, along N and along the batch."""
+    return cute.ceil_div(mD.shape, (TILE_M, TILE_N, 1))
+
+
+def find_tile(block: Int32, mD: cute.Tensor) -> cute.Coord:
+    """Walk across GROUP_M rows of tiles at a time, so that running blocks share A and B in L2."""
+    tiles_m, tiles_n, _ = count_tiles(mD)
+    batch, index = block // (tiles_m * tiles_n), block % (tiles_m * tiles_n)
+    first_row = index // tiles_n // GROUP_M * GROUP_M
+    rows = cutlass.min(GROUP_M, tiles_m - first_row)  # the last group may be short
+    index -= first_row * tiles_n
+    return first_row + index % rows, index // rows, batch
+
+
+def log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
+
+
+def contiguous_mode(mX: cute.Tensor) -> int:
+    """1 for a row-major matrix, 0 for a column-major one."""
+    return 1 if is_row_major(mX) else 0
+
+
+def make_smem_layout(
+    dtype: type[cutlass.Numeric], shape: tuple[int, ...], contiguous: int = 1
+) -> cute.ComposedLayout:
+    """Rows of up to 128 bytes, whose groups of 8 elements trade places from row to row."""
+    line = 1024 // dtype.width  # the elements in one pass over the 32 banks
+    width = min(shape[contiguous], line)
+    swizzle = cute.make_swizzle(log2(width // 8), 3, log2(line // 8))
+    order = (1, 0, 2) if contiguous else (0, 1, 2)
+    rows = cute.make_ordered_layout((8, width) if contiguous else (width, 8), order[:2])
+    atom = cute.make_composed_layout(swizzle, 0, rows)
+    return cute.tile_to_shape(atom, shape, (0, 1, 2)[: len(shape)] if contiguous else (1, 0, 2)[: len(shape)])
+
+
+def make_tiled_copy(
+    dtype: type[cutlass.Numeric], shape: tuple[int, ...], contiguous: int = 1,
+    op: cute.atom.CopyOp | None = None,
+) -> cute.TiledCopy:  # fmt: skip
+    """Each thread moves 16 bytes, and its neighbour the next 16. By default, with `cp.async`."""
+    op = op or cpasync.CopyG2SOp(cute.nvgpu.LoadCacheMode.GLOBAL)  # past L1: nothing is read twice
+    atom = cute.make_copy_atom(op, dtype, num_bits_per_copy=8 * VECTOR_BYTES)
+    vector = 8 * VECTOR_BYTES // dtype.width
+    along = min(shape[contiguous] // vector, 8)
+    if contiguous:
+        threads, values = cute.make_ordered_layout((THREADS // along, along), (1, 0)), (1, vector)
+    else:
+        along = min(shape[contiguous] // vector, THREADS)
+        threads, values = cute.make_ordered_layout((along, THREADS // along), (0, 1)), (vector, 1)
+    return cute.make_tiled_copy_tv(atom, threads, cute.make_layout(values))
+
+
+def make_tiled_mma(dtype: type[cutlass.Numeric]) -> cute.TiledMma:
+    """A grid of warps. Each takes two 16x8x16 MMAs side by side, to fill an `ldmatrix` of B."""
+    op = warp.MmaF16BF16Op(dtype, Float32, (16, 8, 16))
+    return cute.make_tiled_mma(op, (WARPS_M, WARPS_N, 1), (16 * WARPS_M, 16 * WARPS_N, 16))
+
+
+def make_fragment_copy(
+    dtype: type[cutlass.Numeric], operand: str, contiguous: int = 1
+) -> cute.TiledCopy:
+    """`ldmatrix` of four 8x8 matrices, for operand "A" or "B". It transposes if K is strided."""
+    op = warp.LdMatrix8x8x16bOp(transpose=contiguous == 0, num_matrices=4)
+    tile_like_mma = cute.make_tiled_copy_A if operand == "A" else cute.make_tiled_copy_B
+    return tile_like_mma(cute.make_copy_atom(op, dtype), make_tiled_mma(dtype))
+
+
+def make_addend_copy(dtype: type[cutlass.Numeric], tiled_mma: cute.TiledMma) -> cute.TiledCopy:
+    """An MMA's 16x8 result is two 8x8 matrices, but `ldmatrix` knows only 16-bit elements."""
+    if dtype.width == 16:
+        atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(num_matrices=2), dtype)
+    else:
+        atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), dtype, num_bits_per_copy=64)
+    return cute.make_tiled_copy_C(atom, tiled_mma)
+
+
+def allocate(mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor) -> Shared:
+    """One buffer holds A's and B's tiles during the main loop, and C and then D after it."""
+    a_bytes, b_bytes = (2 * rows * TILE_K * STAGES for rows in (TILE_M, TILE_N))
+    result_bytes = [TILE_M * TILE_N * mX.element_type.width // 8 for mX in (mC, mD) if is_row_major(mX)]
+    buffer = cutlass.memory.SmemAllocator().allocate(max(a_bytes + b_bytes, *result_bytes), 1024)
+
+    def view(mX: cute.Tensor, shape: tuple[int, ...], offset: int = 0) -> cute.Tensor:
+        layout = make_smem_layout(mX.element_type, shape, contiguous_mode(mX))
+        return cute.make_tensor(cute.recast_ptr(buffer + offset, dtype=mX.element_type), layout)
+
+    sA, sB = view(mA, (TILE_M, TILE_K, STAGES)), view(mB, (TILE_N, TILE_K, STAGES), a_bytes)
+    sC = view(mC, (TILE_M, TILE_N)) if is_row_major(mC) else None
+    return Shared(sA, sB, sC, view(mD, (TILE_M, TILE_N)))
+
+
+def coordinates(mX: cute.Tensor, shape: tuple[int, int], tile: cute.Coord) -> cute.Tensor:
+    """A tile that holds, in place of each element of `mX`, its coordinate."""
+    return cute.local_tile(cute.make_identity_tensor(mX.shape), shape, tile)
+
+
+def in_bounds(tXcX: cute.Tensor, mX: cute.Tensor, modes: int = 2) -> cute.Tensor:
+    """A predicate for each of a thread's vectors: whether its first `modes` coordinates exist.
+
+    A vector is copied whole or not at all, so the library pads an extent that ends inside one.
+    """
+    _, down, across = (cute.size(mode) for mode in tXcX.shape)
+    inside = cute.make_rmem_tensor((1, down, across), Boolean)
+    for i in range(down):
+        for j in range(across):
+            inside[0, i, j] = cute.elem_less(tXcX[0, i, j][:modes], mX.shape[:modes])
+    return inside
+
+
+def make_loader(mX: cute.Tensor, sX: cute.Tensor, tile_x: Int32, batch: Int32, k_tiles: Int32) -> Loader:
+    shape = (cute.size(sX, [0]), TILE_K)
+    copy = make_tiled_copy(mX.element_type, shape, contiguous_mode(mX))
+    thr_copy = copy.get_slice(cute.arch.thread_idx()[0])
+    tXgX = thr_copy.partition_S(cute.local_tile(mX, shape, (tile_x, None, batch)))
+    tXcX = thr_copy.partition_S(coordinates(mX, shape, (tile_x, k_tiles - 1, batch)))
+    in_rows, in_rows_and_k = in_bounds(tXcX, mX, modes=1), in_bounds(tXcX, mX, modes=2)
+    return Loader(copy, tXgX, thr_copy.partition_D(sX), in_rows, in_rows_and_k)
+
+
+def start_copy(x: Loader, k_tile: Int32, stage: Int32, pred: cute.Tensor | None) -> None:
+    """Where `pred` is false, `cp.async` reads nothing and writes zeros: no tile needs clearing."""
+    cute.copy(x.copy, x.tXgX[None, None, None, k_tile], x.tXsX[None, None, None, stage], pred=pred)
+
+
+@cute.jit
+def load_first_k_tile(a: Loader, b: Loader, k_tiles: Int32, interior: Boolean) -> None:
+    """Start with the end of K, the one k-tile that may be partial. The loop then never tests K."""
+    if SKIP_PREDICATES and interior:
+        start_copy(a, k_tiles - 1, 0, None)
+        start_copy(b, k_tiles - 1, 0, None)
+    else:
+        start_copy(a, k_tiles - 1, 0, a.in_rows_and_k)
+        start_copy(b, k_tiles - 1, 0, b.in_rows_and_k)
+    cute.arch.cp_async_commit_group()
+
+
+@cute.jit
+def load_k_tile(a: Loader, b: Loader, k_tile: Int32, k_tiles: Int32, stage: Int32) -> None:
+    """Start loading a whole k-tile, if any is left."""
+    if k_tile < k_tiles - 1:
+        start_copy(a, k_tile, stage, a.in_rows)
+        start_copy(b, k_tile, stage, b.in_rows)
+    cute.arch.cp_async_commit_group()  # even an empty one: waiting counts groups
+
+
+def wait_for_k_tile() -> None:
+    """Wait for the oldest k-tile in flight. The stage before it is then free to be filled."""
+    cute.arch.cp_async_wait_group(STAGES - 2)  # this thread's part has arrived
+    cute.arch.sync_threads()  # so has everyone's, and everyone has read the k-tile before it
+
+
+def make_fragments(tiled_mma: cute.TiledMma, operand: str, mX: cute.Tensor, sX: cute.Tensor) -> Fragments:
+    copy = make_fragment_copy(mX.element_type, operand, contiguous_mode(mX))
+    tXsX = copy.get_slice(cute.arch.thread_idx()[0]).partition_S(sX)
+    if operand == "A":
+        tCrX = tiled_mma.make_fragment_A(tiled_mma.partition_shape_A((TILE_M, TILE_K)))
+    else:
+        tCrX = tiled_mma.make_fragment_B(tiled_mma.partition_shape_B((TILE_N, TILE_K)))
+    return Fragments(copy, tXsX, tCrX)
+
+
+def load_fragments(a: Fragments, b: Fragments, k_block: int | None, stage: Int32) -> None:
+    """Load one k-block, or with None all of them."""
+    for x in (a, b):
+        tXrX = x.copy.retile(x.tCrX)  # the same registers, grouped as `ldmatrix` fills them
+        cute.copy(x.copy, x.tXsX[None, None, k_block, stage], tXrX[None, None, k_block])
+
+
+@cute.jit
+def multiply(
+    tiled_mma: cute.TiledMma, mA: cute.Tensor, mB: cute.Tensor, shared: Shared, tile: cute.Coord
+) -> cute.Tensor:
+    """The main loop. Returns this thread's part of the tile's product."""
+    tile_m, tile_n, batch = tile
+    k_tiles = cute.ceil_div(mA.shape[1], TILE_K)
+    a = make_loader(mA, shared.sA, tile_m, batch, k_tiles)
+    b = make_loader(mB, shared.sB, tile_n, batch, k_tiles)
+    rA = make_fragments(tiled_mma, "A", mA, shared.sA)
+    rB = make_fragments(tiled_mma, "B", mB, shared.sB)
+    acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, TILE_N)), Float32)
+    acc.fill(0.0)
+
+    interior = is_interior(mA, TILE_M, tile_m) & is_interior(mB, TILE_N, tile_n)
+    load_first_k_tile(a, b, k_tiles, interior)
+    for k_tile in cutlass.range_constexpr(STAGES - 2):
+        load_k_tile(a, b, k_tile, k_tiles, stage=k_tile + 1)
+    stage, free_stage = Int32(0), Int32(STAGES - 1)
+    if cutlass.const_expr(REG_STAGES == 2):
+        wait_for_k_tile()
+        load_fragments(rA, rB, 0, stage)
+
+    for step in cutlass.range(k_tiles, unroll=1):
+        next_stage = cutlass.select_(stage == STAGES - 1, 0, stage + 1)
+        if cutlass.const_expr(REG_STAGES == 1):
+            wait_for_k_tile()
+            load_k_tile(a, b, step + STAGES - 2, k_tiles, free_stage)
+            load_fragments(rA, rB, None, stage)
+            cute.gemm(tiled_mma, acc, rA.tCrX, rB.tCrX, acc)
+        else:
+            for k in cutlass.range_constexpr(K_BLOCKS):
+                if cutlass.const_expr(k < K_BLOCKS - 1):
+                    load_fragments(rA, rB, k + 1, stage)
+                else:  # the last MMAs of this k-tile hide the first `ldmatrix` of the next
+                    wait_for_k_tile()
+                    load_fragments(rA, rB, 0, next_stage)
+                if cutlass.const_expr(k == 0):
+                    load_k_tile(a, b, step + STAGES - 2, k_tiles, free_stage)
+                cute.gemm(tiled_mma, acc, rA.tCrX[None, None, k], rB.tCrX[None, None, k], acc)
+        stage, free_stage = next_stage, stage
+
+    cute.arch.sync_threads()  # everyone has read A and B, so C and D may take their place
+    return acc
+
+
+def is_interior(mX: cute.Tensor, rows: int, tile_x: Int32) -> Boolean:
+    """Whether all of this block's tiles of an operand lie inside it."""
+    return ((tile_x + 1) * rows <= mX.shape[0]) & (mX.shape[1] % TILE_K == 0)
+
+
+def load_addend(mC: cute.Tensor, sC: cute.Tensor, tile: cute.Coord) -> None:
+    """Bring C's tile to shared memory, in whole rows."""
+    copy = make_tiled_copy(mC.element_type, (TILE_M, TILE_N))
+    thr_copy = copy.get_slice(cute.arch.thread_idx()[0])
+    tCgC = thr_copy.partition_S(cute.local_tile(mC, (TILE_M, TILE_N), tile))
+    tCcC = thr_copy.partition_S(coordinates(mC, (TILE_M, TILE_N), tile))
+    cute.copy(copy, tCgC, thr_copy.partition_D(sC), pred=in_bounds(tCcC, mC))
+    cute.arch.cp_async_commit_group()
+    cute.arch.cp_async_wait_group(0)
+    cute.arch.sync_threads()  # each thread reads what others copied
+
+
+def read_addend(tiled_mma: cute.TiledMma, sC: cute.Tensor, tCrAcc: cute.Tensor, i: int) -> cute.TensorSSA:
+    """The part of C's tile that matches the `i`th row of this thread's MMAs."""
+    copy = make_addend_copy(sC.element_type, tiled_mma)
+    tCsC = copy.get_slice(cute.arch.thread_idx()[0]).partition_S(sC)
+    tCrC = cute.make_rmem_tensor_like(tCrAcc, sC.element_type)
+    cute.copy(copy, tCsC[None, i, None], copy.retile(tCrC)[None, i, None])
+    return tCrC[None, i, None].load()
+
+
+@cute.jit
+def apply_epilogue(
+    tiled_mma: cute.TiledMma, acc: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
+    shared: Shared, tile: cute.Coord, epilogue: Epilogue,
+) -> None:  # fmt: skip
+    """Turn the product into the result, in place, a row of MMAs at a time."""
+    thr_mma = tiled_mma.get_slice(cute.arch.thread_idx()[0])
+    tCcD = thr_mma.partition_C(coordinates(mD, (TILE_M, TILE_N), tile))  # (MMA, MMA_M, MMA_N)
+    for i in cutlass.range_constexpr(cute.size(acc, [1])):
+        if cutlass.const_expr(shared.sC is not None):
+            addend = read_addend(tiled_mma, shared.sC, acc, i)
+        else:
+            addend = gather(mC, tCcD[None, i, None])  # a bias, odd strides, or nothing
+        acc[None, i, None].store(epilogue(acc[None, i, None].load(), addend))
+
+
+def store_result(
+    tiled_mma: cute.TiledMma, acc: cute.Tensor, mD: cute.Tensor, sD: cute.Tensor, tile: cute.Coord
+) -> None:
+    """An MMA leaves a thread pairs of columns. Shared memory regroups them into 16-byte vectors."""
+    thread, _, _ = cute.arch.thread_idx()
+    tCrD = cute.make_rmem_tensor_like(acc, mD.element_type)
+    tCrD.store(acc.load().to(mD.element_type))
+    cute.autovec_copy(tCrD, tiled_mma.get_slice(thread).partition_C(sD))
+    cute.arch.sync_threads()  # each thread stores what others computed
+
+    copy = make_tiled_copy(mD.element_type, (TILE_M, TILE_N), op=cute.nvgpu.CopyUniversalOp())
+    thr_copy = copy.get_slice(thread)
+    tDsD = thr_copy.partition_S(sD)  # (CPY, CPY_M, CPY_N)
+    tDgD = thr_copy.partition_D(cute.local_tile(mD, (TILE_M, TILE_N), tile))
+    tDcD = thr_copy.partition_D(coordinates(mD, (TILE_M, TILE_N), tile))
+    tDrD = cute.make_fragment_like(tDsD)
+    cute.copy(copy, tDsD, tDrD)
+    cute.copy(copy, tDrD, tDgD, pred=in_bounds(tDcD, mD))
+
+
+@cute.kernel
+def kernel(
+    mA: cute.Tensor,  # (M, K, L)
+    mB: cute.Tensor,  # (N, K, L)
+    mC: cute.Tensor | None,  # (M, N, L)
+    mD: cute.Tensor,  # (M, N, L)
+    epilogue: Epilogue,
+) -> None:
+    tile = find_tile(cute.arch.block_idx()[0], mD)
+    tiled_mma = make_tiled_mma(mA.element_type)
+    shared = allocate(mA, mB, mC, mD)
+
+    acc = multiply(tiled_mma, mA, mB, shared, tile)
+    if cutlass.const_expr(shared.sC is not None):
+        load_addend(mC, shared.sC, tile)
+    apply_epilogue(tiled_mma, acc, mC, mD, shared, tile, epilogue)
+    if cutlass.const_expr(shared.sC is not None):
+        cute.arch.sync_threads()  # everyone has read C, so D may take its place
+    store_result(tiled_mma, acc, mD, shared.sD, tile)
+
+
+@cute.jit
+def launch(
+    mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
+    epilogue: Epilogue, stream: CUstream,
+) -> None:  # fmt: skip
+    kernel(mA, mB, mC, mD, epilogue).launch(
+        grid=[cute.size(count_tiles(mD))],
+        block=[THREADS],
+        min_blocks_per_mp=BLOCKS_PER_SM,
+        preferred_smem_carveout=100,  # percent of L1: the blocks need room there too
+        stream=stream,
+    )
+
+
+LESSON = Lesson(
+    idea="multi-stage cp.async, register prefetch, an aliased epilogue",
+    builds_on="08-dynamic-mma",
+    targets=AMPERE_AND_LATER,
+    dtypes=HALF_TYPES,
+    access=Access(a=EITHER_MAJOR, b=EITHER_MAJOR, c=ROW_MAJOR, d=ROW_MAJOR, whole_vectors=True),
+    teaches=("LDGSTS", "LDGDEPBAR", "LDSM", "HMMA"),
+)
+
+if __name__ == "__main__":
+    from gemmladder.harness.script import main
+
+    main(__file__)

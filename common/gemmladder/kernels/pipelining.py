@@ -1,0 +1,1 @@
+../../../09-pipelining/pipelining.py

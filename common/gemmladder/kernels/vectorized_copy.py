@@ -1,0 +1,1 @@
+../../../04-vectorized-copy/vectorized_copy.py
