@@ -1,0 +1,1 @@
+../../../12-tcgen05-tma/tcgen05_tma.py
