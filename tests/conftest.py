@@ -1,6 +1,8 @@
 """Settings that every test shares."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -45,3 +47,29 @@ def pytest_runtest_teardown(item):
         if "PYTEST_XDIST_WORKER" in os.environ:
             os._exit(1)  # xdist names this test and starts a new worker
         item.session.shouldfail = f"{item.nodeid} left CUDA unusable"
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    from fake_gpu import FakeGpu
+
+    return FakeGpu(monkeypatch)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `gemmladder ARGUMENTS`, or a lesson's `script`, in this process."""
+    from gemmladder import cli
+    from gemmladder.harness.script import main
+
+    def run(*arguments, script=None):
+        monkeypatch.setattr(sys, "argv", ["gemmladder", *map(str, arguments)])
+        monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # typer replaces it
+        status = 0
+        try:
+            main(str(script)) if script else cli.main()
+        except SystemExit as stop:
+            status = stop.code
+        return subprocess.CompletedProcess(arguments, status, *capsys.readouterr())
+
+    return run

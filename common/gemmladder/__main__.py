@@ -1,0 +1,6 @@
+"""`python -m gemmladder`."""
+
+from gemmladder.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,16 @@
+"""The `gemmladder` command. Each module here is one of its commands."""
+
+import typer
+
+from gemmladder.cli import bench, inspect, ladder
+from gemmladder.harness import console
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.callback(invoke_without_command=True)(ladder.ladder)
+app.command()(bench.bench)
+app.command()(inspect.inspect)
+
+
+def main() -> None:
+    with console.errors_as_lines():
+        app(prog_name="gemmladder")

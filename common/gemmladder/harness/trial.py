@@ -1,0 +1,114 @@
+"""Checks a kernel, then times it beside cuBLAS."""
+
+import time
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gemmladder.catalog import Source
+from gemmladder.harness import check, timing
+from gemmladder.harness.cases import Case, Operands, torch_dtype
+from gemmladder.planning import device
+
+_BAND_ELEMENTS = 2**25  # the float64 check holds about ten arrays of this size
+_FEWEST_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    case: Case
+    us: float
+    cublas_us: float
+    rounds: int
+
+    @property
+    def ratio(self) -> float:
+        """cuBLAS's time over ours: above 1 is faster than cuBLAS."""
+        return self.cublas_us / self.us
+
+    def figures(self) -> dict[str, float]:
+        return {
+            "us": self.us,
+            "tflops": tflops(self.case, self.us),
+            "cublas_us": self.cublas_us,
+            "ratio": self.ratio,
+            "rounds": self.rounds,
+        }
+
+
+def current_gpu() -> device.Device:
+    """The facts of torch's current GPU, or a `DeviceError` that says why there is none."""
+    return device.describe(torch.cuda.current_device() if torch.cuda.is_available() else 0)
+
+
+def tflops(case: Case, us: float) -> float:
+    return case.flops / us / 1e6
+
+
+def terabytes_per_s(case: Case, us: float) -> float:
+    """Counts one read of each input and one write of the result."""
+    m, n, k, batch = case.m, case.n, case.k, case.batch or 1
+    addend = {None: 0, "full": batch * m * n, "row": n, "column": m}[case.addend]
+    matrices = (
+        (batch * (m + n) * k, case.dtype),
+        (addend, case.addend_dtype),
+        (batch * m * n, case.out_dtype or case.dtype),
+    )
+    return sum(count * torch_dtype(dtype).itemsize for count, dtype in matrices) / us / 1e6
+
+
+def cublas(operands: Operands) -> Tensor:
+    """torch's single call for a product with no batch, alpha or beta."""
+    a, b, c, case = operands.a, operands.b, operands.c, operands.case
+    if c is not None and case.activation == "gelu_tanh":
+        return torch._addmm_activation(c, a, b, use_gelu=True)
+    if case.activation:
+        raise ValueError(f"torch has no fused call for {case}")
+    if operands.out_dtype == a.dtype:
+        return torch.mm(a, b) if c is None else torch.addmm(c, a, b)
+    if c is None:
+        return torch.mm(a, b, out_dtype=operands.out_dtype)
+    return torch.addmm(c.expand(case.m, case.n), a, b, out_dtype=operands.out_dtype)
+
+
+def prepare_gpu(seconds: float = 3.0) -> None:
+    """Bring the GPU to its sustained clock, and hold cuBLAS to true fp32, as our kernels are."""
+    torch.set_float32_matmul_precision("highest")
+    timing.warm_up(seconds)
+
+
+def check_result(result: Tensor, operands: Operands) -> None:
+    """Check a product with no batch in bands of rows, so that float64 fits beside a large one."""
+    case = operands.case
+    if result.shape != (case.m, case.n) or result.dtype != operands.out_dtype:
+        raise check.WrongResult(f"the result of {case} is {tuple(result.shape)} {result.dtype}")
+    height = max(_BAND_ELEMENTS // max(case.n, case.k), 1)
+    for top in range(0, case.m, height):
+        rows = slice(top, top + height)
+        c = None if operands.c is None else operands.c.expand(case.m, case.n)[rows]
+        try:
+            check.check(
+                result[rows], operands.a[rows], operands.b, c,
+                alpha=case.alpha, beta=case.beta, activation=case.activation,
+            )  # fmt: skip
+        except check.WrongResult as error:
+            raise check.WrongResult(f"in the band that starts at row {top}, {error}") from None
+
+
+def time_lesson(source: Source, case: Case, method: timing.Method) -> Timing:
+    """Check `source` on the very inputs that it is timed on, and race it against cuBLAS."""
+    torch.cuda.empty_cache()  # frees the graphs of the last race
+    sets = timing.input_sets(case)
+    check_result(sets[0].run(source), sets[0])
+
+    # A slow kernel overruns its burst with one lap of the inputs, so it gets fewer rounds.
+    start = time.perf_counter()
+    sets[0].run(source)
+    torch.cuda.synchronize()
+    lap_ms = 1000 * (time.perf_counter() - start) * len(sets)
+    affordable = max(int(method.rounds * method.burst_ms / lap_ms), _FEWEST_ROUNDS)
+    method = replace(method, rounds=min(method.rounds, affordable))
+
+    us = timing.race({"ours": lambda x: x.run(source), "cublas": cublas}, sets, method)
+    return Timing(case, us["ours"], us["cublas"], method.rounds)

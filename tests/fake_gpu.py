@@ -1,0 +1,59 @@
+"""Stands in for an H100, so that the commands run from end to end on the CPU.
+
+Planning, inputs, checks and reports are the real ones. torch computes each product, and a race
+calls each contender once and returns the times in `FakeGpu.us`.
+"""
+
+import torch
+from torch.nn import functional
+
+import gemmladder
+from gemmladder.bench import contenders, machine
+from gemmladder.harness import cases, precompile, timing, trial
+from gemmladder.planning import device
+
+
+class FakeGpu:
+    def __init__(self, monkeypatch):
+        self.us = {"cublas": 12.0, "no_pdl": 15.0, "padded": 8.0, "quack": 24.0}  # ours take 10
+        self.is_wrong = lambda a, kernel: False
+        self.races = []
+        self.device = device.H100
+
+        for function in (cases.plain, cases.guarded):
+            monkeypatch.setattr(function, "__defaults__", ("cpu",))
+        monkeypatch.setattr(cases, "product", self._product)
+        monkeypatch.setattr(gemmladder, "gemm", self._gemm)
+        monkeypatch.setattr(device, "describe", lambda index: self.device)
+        monkeypatch.setattr(machine, "describe", lambda: {"gpu": "a fake GPU"})
+        monkeypatch.setattr(precompile, "precompile", list)
+        monkeypatch.setattr(contenders, "quack_is_installed", lambda: False)
+        monkeypatch.setattr(timing, "race", self._race)
+        monkeypatch.setattr(timing, "input_sets", lambda case: [cases.plain(case)])
+        monkeypatch.setattr(trial, "prepare_gpu", lambda seconds=0: None)
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+
+    def _gemm(self, a, b, c=None, *, activation=None, out_dtype=None):
+        return self._product(a, b, c, 1.0, 1.0, activation, out_dtype or a.dtype, None, None)
+
+    def _product(self, a, b, c, alpha, beta, activation, out_dtype, out, kernel):
+        result = product(a, b, c, alpha, beta, activation).to(out_dtype)
+        if self.is_wrong(a, kernel):
+            result[-1, -1] += 100
+        return result if out is None else out.copy_(result)
+
+    def _race(self, entrants, sets, method):
+        for contender in entrants.values():
+            contender(sets[0])
+        self.races.append(list(entrants))
+        return {name: self.us.get(name, 10.0) for name in entrants}
+
+
+def product(a, b, c=None, alpha=1.0, beta=1.0, activation=None):
+    """What a right kernel holds in fp32 before it rounds."""
+    x = alpha * (a.float() @ b.float())
+    if c is not None:
+        x = x + beta * c.float()
+    if activation == "gelu_tanh":
+        return functional.gelu(x, approximate="tanh")
+    return getattr(functional, activation)(x) if activation else x
