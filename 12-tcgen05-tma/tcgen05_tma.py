@@ -35,6 +35,7 @@ TILE_M = 128  # one lane of tensor memory for every row
 TILE_N = 256  # one column of tensor memory for every column
 TILE_K = 64
 STAGES = 4
+WIDEST_LOAD = 64  # in columns; a tcgen05.ld of 128 leaves too few registers to gather a bias
 
 EPILOGUE_THREADS = TILE_M  # these come first: warp w can reach only lanes 32w to 32w + 31
 EPILOGUE_WARPS = EPILOGUE_THREADS // 32
@@ -42,12 +43,13 @@ MMA_WARP, PRODUCER_WARP = EPILOGUE_WARPS, EPILOGUE_WARPS + 1
 THREADS = EPILOGUE_THREADS + 64
 STAGE_BYTES = 2 * (TILE_M + TILE_N) * TILE_K
 TMEM_COLUMNS = 1 << (TILE_N - 1).bit_length()  # tensor memory is allocated in powers of two
-SUBTILE_N = math.gcd(TILE_N, 128)  # the columns of one tcgen05.ld, whose widest form takes 128
+SUBTILE_N = math.gcd(TILE_N, WIDEST_LOAD)  # the columns of one tcgen05.ld
 
 require(TILE_M == 128, "TILE_M must be 128: one row in each lane of tensor memory")
 require(TILE_N in range(32, 257, 32), "TILE_N must be a multiple of 32, up to tcgen05's 256")
 require(TILE_K in range(16, 257, 16), "TILE_K must be a multiple of tcgen05's 16, up to TMA's 256")
 require(STAGES >= 1, "STAGES must be at least 1")
+require(WIDEST_LOAD in (8, 16, 32, 64, 128), "WIDEST_LOAD must be a power of two from 8 to 128")
 
 
 class Shared(NamedTuple):
@@ -215,7 +217,7 @@ def apply_epilogue(
     tCrAcc = cute.make_rmem_tensor(tCsD[None, 0, 0].shape, Float32)
     tCrD = cute.make_rmem_tensor_like(tCrAcc, shared.sD.element_type)
 
-    for subtile in cutlass.range_constexpr(TILE_N // SUBTILE_N):
+    for subtile in cutlass.range(TILE_N // SUBTILE_N, unroll=1):  # unrolled, a bias spills
         cute.copy(thr_copy, tCtAcc[None, 0, subtile], tCrAcc)
         cute.arch.fence_view_async_tmem_load()  # tcgen05.wait::ld: only now is the read over
         if cutlass.const_expr(shared.sC is not None):
@@ -228,17 +230,18 @@ def apply_epilogue(
 
 @cute.jit
 def store_result(acc: cute.Tensor, d: cpasync.TmaInfo, shared: Shared, tile: cute.Coord) -> None:
-    """The whole tile to global memory by TMA. Tensor memory is freed meanwhile."""
+    """Free tensor memory, then send the whole tile to global memory by TMA."""
     tcgen05_fence("before_thread_sync")  # orders this thread's tcgen05.ld before the barrier
     cute.arch.fence_proxy("async.shared", space="cta")  # TMA must see this thread's writes
     sync_epilogue_warps()  # and everyone else's
     tDsD, tDgD = tma_partition(d, shared.sD, cute.local_tile(d.tma_tensor, (TILE_M, TILE_N), tile))
     if cute.arch.warp_idx() == 0:
-        cute.copy(d.atom, tDsD, tDgD)  # drops whatever lies past the edge
-        cute.arch.cp_async_bulk_commit_group()
         tcgen05_fence("after_thread_sync")  # orders the release after the barrier
         cute.arch.dealloc_tmem(acc.iterator, TMEM_COLUMNS)
-        cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the read
+        with cute.arch.elect_one():  # unlike a load, a store does not elect a thread by itself
+            cute.copy(d.atom, tDsD, tDgD)  # drops whatever lies past the edge
+            cute.arch.cp_async_bulk_commit_group()
+            cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the read
 
 
 @cute.kernel
