@@ -73,9 +73,11 @@ def recipes(lesson):
     return HALF_RECIPES + (FP32_RECIPES if lesson in FP32_LESSONS else ())
 
 
-def shapes(constants, splits=1):
-    """(M, N, K) around the edges of a kernel with these constants, which cuts K in `splits`."""
+def shapes(constants):
+    """(M, N, K) around the edges of a kernel with these constants."""
     m, n, k = constants["TILE_M"], constants["TILE_N"], constants.get("TILE_K", 16)
+    stages = constants.get("STAGES", constants.get("MAX_STAGES", 2))
+    splits = constants.get("SPLIT", 1) * constants.get("SLICES", 1)  # each has a ring of its own
     tiny = [(1, 1, 1), (32, 1, 64), (32, 64, 1), (1, 64, 64), (2, 3, 5), (8, 8, 8), (128, 128, 8)]
     whole = [(m, n, k), (2 * m, 2 * n, 4 * k)]
     ragged = [
@@ -88,7 +90,7 @@ def shapes(constants, splits=1):
     ]
     pipeline = [  # every way for a ring of stages to start, wrap and end
         (m + 8, n + 8, k_tiles * k * splits + extra)
-        for k_tiles in range(1, 2 * constants.get("STAGES", 2) + 2)
+        for k_tiles in range(1, 2 * stages + 2)
         for extra in (0, 8)
     ]
     return list(dict.fromkeys(tiny + whole + ragged + pipeline))
@@ -100,10 +102,10 @@ def skip_unless_runnable(source):
         pytest.skip(f"{source.name} needs {targets.needs} ({targets}), and this GPU is {arch}")
 
 
-def run(source, recipe, splits=1):
+def run(source, recipe):
     """Verify `recipe` at every shape on `source`, and report all the shapes that are wrong."""
     skip_unless_runnable(source)
-    cases, failures = recipe.cases(shapes(source.constants, splits)), []
+    cases, failures = recipe.cases(shapes(source.constants)), []
     for case in cases:
         try:
             verify(case, source, aligned=recipe.aligned)

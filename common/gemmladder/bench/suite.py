@@ -85,7 +85,6 @@ def _time_on_host(case: Case, method: timing.Method) -> dict[str, float]:
 
 
 def _time_on_gpu(shape: Shape, gpu: Device, method: timing.Method, with_quack: bool) -> Row:
-    torch.cuda.empty_cache()  # frees the graphs of the last race
     case, sets = shape.case, timing.input_sets(shape.case)
     fields: Row = {}
 

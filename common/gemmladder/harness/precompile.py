@@ -1,5 +1,6 @@
 """Fills the disk cache ahead of a run, on all cores. Needs no GPU."""
 
+import contextlib
 import multiprocessing
 import os
 import warnings
@@ -17,18 +18,18 @@ from gemmladder.runtime.variant import Variant
 _KERNELS_PER_WORKER = 2  # starting a worker takes about as long as two compiles
 
 
-def variants_for(products: Iterable[tuple[Case, Kernel]], device: Device) -> list[Variant]:
-    """The kernels that these products launch, repacking included.
+def variants_of(case: Case, kernel: Kernel, device: Device) -> list[Variant]:
+    """The kernels that one product launches, in order: any repacking, then its own."""
+    steps = execution.steps(plain(case, "meta").plan(device, kernel))
+    return [step.variant for step in steps.values()]
 
-    A product that cannot be planned has none: it raises its error when it is run.
-    """
+
+def variants_for(products: Iterable[tuple[Case, Kernel]], device: Device) -> list[Variant]:
+    """The kernels of many products. One that cannot be planned raises its error when it is run."""
     variants = []
     for case, kernel in products:
-        try:
-            steps = execution.steps(plain(case, "meta").plan(device, kernel))
-        except Exception:
-            continue
-        variants += [step.variant for step in steps.values()]
+        with contextlib.suppress(Exception):
+            variants += variants_of(case, kernel, device)
     return variants
 
 

@@ -1,6 +1,7 @@
 """Checks a kernel, then times it beside cuBLAS."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -96,19 +97,25 @@ def check_result(result: Tensor, operands: Operands) -> None:
             raise check.WrongResult(f"in the band that starts at row {top}, {error}") from None
 
 
+def call_ms(source: Source, operands: Operands) -> float:
+    """A rough time of one call, of a kernel that has run before."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    operands.run(source)
+    torch.cuda.synchronize()
+    return 1000 * (time.perf_counter() - start)
+
+
+def affordable(method: timing.Method, source: Source, sets: Sequence[Operands]) -> timing.Method:
+    """`method`, with fewer rounds for a kernel that overruns a burst in one lap of the inputs."""
+    rounds = int(method.rounds * method.burst_ms / (call_ms(source, sets[0]) * len(sets)))
+    return replace(method, rounds=min(method.rounds, max(rounds, _FEWEST_ROUNDS)))
+
+
 def time_lesson(source: Source, case: Case, method: timing.Method) -> Timing:
     """Check `source` on the very inputs that it is timed on, and race it against cuBLAS."""
-    torch.cuda.empty_cache()  # frees the graphs of the last race
     sets = timing.input_sets(case)
     check_result(sets[0].run(source), sets[0])
-
-    # A slow kernel overruns its burst with one lap of the inputs, so it gets fewer rounds.
-    start = time.perf_counter()
-    sets[0].run(source)
-    torch.cuda.synchronize()
-    lap_ms = 1000 * (time.perf_counter() - start) * len(sets)
-    affordable = max(int(method.rounds * method.burst_ms / lap_ms), _FEWEST_ROUNDS)
-    method = replace(method, rounds=min(method.rounds, affordable))
-
+    method = affordable(method, source, sets)
     us = timing.race({"ours": lambda x: x.run(source), "cublas": cublas}, sets, method)
     return Timing(case, us["ours"], us["cublas"], method.rounds)

@@ -1,0 +1,136 @@
+"""Runs compute-sanitizer's memcheck and racecheck over small, ragged products.
+
+python benchmarks/sanitize.py 10 11 "13 PING_PONG=True TILE_N=128" [--json FILE]
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Annotated
+
+import tooling
+import typer
+
+from gemmladder import catalog
+from gemmladder.bench.report import Report, Row
+from gemmladder.catalog import Source
+from gemmladder.errors import DeviceError
+from gemmladder.harness import check, console, options, precompile, trial
+from gemmladder.harness.cases import Case, plain
+
+TOOLS = ("racecheck", "memcheck")  # the slower first
+_FINISHED = "every result is right"
+_SHOWN_LINES = 25
+
+
+def main(
+    kernels: Annotated[
+        list[str] | None,
+        typer.Argument(help='Lessons, each perhaps with constants: "09 REG_STAGES=1".'),
+    ] = None,
+    json_path: options.JsonOption = tooling.RESULTS / "sanitize.json",
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds for each process.")] = 120,
+    launch: Annotated[str | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Check lessons for bad memory accesses and races; by default, all that this GPU runs."""
+    if launch:  # this is the process under the sanitizer
+        _launch(source_of(launch))
+        return
+    gpu, sanitizer = trial.current_gpu(), tooling.cuda_tool("compute-sanitizer")
+    kernels = kernels or [name for name in catalog.NAMES if tooling.runs_on(gpu, name)]
+    sources = {kernel: source_of(kernel) for kernel in kernels}
+    for source in sources.values():
+        if not source.lesson.targets.includes(gpu.arch):
+            raise DeviceError(f"{source.name} needs {source.lesson.targets}, not {gpu.arch}")
+    report = Report(json_path)
+    products = [(case, source) for source in sources.values() for case in cases_of(source)]
+    precompile.precompile(precompile.variants_for(products, gpu))
+
+    jobs = [(tool, kernel) for tool in TOOLS for kernel in sources]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        outputs = pool.map(lambda job: _sanitize(sanitizer, *job, timeout), jobs)
+        for (tool, kernel), (status, output) in zip(jobs, outputs, strict=True):
+            source = sources[kernel]
+            cases = [str(case) for case in cases_of(source)]
+            row = {"kernel": options.label(source), "tool": tool, "cases": cases}
+            report.add(row := row | verdict(status, output))
+            print(f"{row['kernel']}, {tool}: {row.get('error', 'clean')}", flush=True)
+    for row in report.failures:
+        print(f"\n{row['kernel']}, {row['tool']}:", *row["output"], sep="\n")
+    console.exit_if_any([f"{row['kernel']}, {row['tool']}" for row in report.failures])
+
+
+def source_of(kernel: str) -> Source:
+    name, *settings = kernel.split() or [""]
+    source = catalog.source(name)
+    if "SMS" in source.constants:  # a persistent block must take several tiles, even of so few
+        source = source.with_constants({"SMS": 4})
+    return options.with_settings(source, settings)
+
+
+def cases_of(source: Source) -> list[Case]:
+    """Ragged on every side, with each kind of epilogue, and a K that wraps the ring of stages."""
+    constants = source.constants
+    m, n, k = constants["TILE_M"], constants["TILE_N"], constants.get("TILE_K", 16)
+    stages = constants.get("STAGES", constants.get("MAX_STAGES", 2))
+    deep = (stages + 1) * k * constants.get("SPLIT", 1) * constants.get("SLICES", 1) + 8
+    return [
+        Case(3 * m - 8, 2 * n - 8, deep, addend="full", out_dtype="float32"),
+        Case(m + 8, n + 8, deep, "float16", "cr", 2, "row", "float16", activation="gelu_tanh"),
+        Case(m + 1, n + 3, k + 5, layout="rr", addend="full", addend_dtype="bfloat16"),
+    ]
+
+
+def verdict(status: int, output: str) -> Row:
+    """Clean means that every case ran and was right, and that the tool's summary counts nothing."""
+    lines = output.splitlines()
+    summary = next((line.strip("= ") for line in reversed(lines) if "SUMMARY:" in line), None)
+    if summary and "SUMMARY: 0 " not in summary:
+        error = summary
+    elif status or not summary or _FINISHED not in lines:
+        error = f"did not finish (status {status})"
+    else:
+        return {"summary": summary}
+    if len(lines) > 2 * _SHOWN_LINES:
+        lines = [*lines[:_SHOWN_LINES], "...", *lines[-_SHOWN_LINES:]]
+    return {"error": error, "output": lines}
+
+
+def _launch(source: Source) -> None:
+    """Inputs are made and results checked on the CPU, so torch's kernels are never loaded."""
+    for case in cases_of(source):
+        host = plain(case, "cpu")
+        assert host.c is not None
+        result = replace(host, a=host.a.cuda(), b=host.b.cuda(), c=host.c.cuda()).run(source)
+        check.check(result.cpu(), host.a, host.b, host.c, activation=case.activation)
+    print(_FINISHED, flush=True)
+
+
+def _sanitize(sanitizer: str, tool: str, kernel: str, timeout: int) -> tuple[int, str]:
+    command = [
+        sanitizer, "--tool", tool, "--kernel-name", f"kernel_substring={tooling.KERNEL_PREFIX}",
+        "--error-exitcode", "1", "--print-limit", "10", "--show-backtrace", "device",
+        "--launch-timeout", str(timeout), "--max-connections", "256",
+        # The CUDA bindings probe the driver for functions that it may lack.
+        *(["--report-api-errors", "no"] if tool == "memcheck" else []),
+        sys.executable, __file__, "--launch", kernel,
+    ]  # fmt: skip
+    # With an allocation for each tensor, an access past its end is one that memcheck can see.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(
+        command, env=environment, text=True, errors="replace",
+        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0,
+    ) as process:  # fmt: skip
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)  # the sanitizer, and Python under it
+            output = f"{process.communicate()[0]}\nstopped after {timeout} s"
+    return process.returncode, output
+
+
+if __name__ == "__main__":
+    tooling.run(main)
