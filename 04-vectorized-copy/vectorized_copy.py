@@ -1,10 +1,10 @@
 """Lesson 04: move 16 bytes at a time, and fetch the next tile while this one is multiplied.
 
-An SM issues one instruction for each warp and cycle, so every load that lesson 03 issues is a
-multiply-add that it does not. Here every load is 128 bits wide. A TiledCopy deals a tile's vectors
-out to the threads, and each thread's outputs come in runs of four, so that one read of shared
-memory feeds four rows or columns. No load is waited for, either: shared memory has two stages, and
-each k's fragments are read during the k before it.
+A warp issues one instruction at a time, so every load in lesson 03 is a multiply-add not issued.
+Here every load is 128 bits wide. A TiledCopy deals a tile's vectors out to the threads, and each
+thread's outputs come in runs of four, so that one read of shared memory feeds four rows or columns.
+Nobody waits for global memory, either: the next k-tile travels to registers during the multiply,
+and lands in a second stage of shared memory, which also saves one of the two barriers.
 
 It takes fp16, bf16 and fp32 in all four layouts, at any shape, and is what `gemm()` runs for fp32.
 The loop is nearly all FFMA, so this is about as far as a kernel goes without tensor cores.
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from gemmladder.epilogue import Epilogue, gather, is_row_major
 from gemmladder.lesson import (
@@ -30,17 +30,19 @@ from gemmladder.lesson import (
 
 TILE_M = 128
 TILE_N = 128
-TILE_K = 16
+TILE_K = 8
 THREAD_M = 8  # a thread computes THREAD_M x THREAD_N elements of the result
-THREAD_N = 8
-BLOCKS_PER_SM = 2  # the compiler leaves registers for this many: 128 each, with 256 threads
+THREAD_N = 16
+BLOCKS_PER_SM = 2  # the compiler leaves registers for this many
 
 THREADS_M, THREADS_N = TILE_M // THREAD_M, TILE_N // THREAD_N
 THREADS = THREADS_M * THREADS_N
 RUN = VECTOR_BYTES // 4  # the fp32 values in one vector
 
 require(
-    all(size > 0 and size.bit_count() == 1 for size in (TILE_M, TILE_N, TILE_K, THREAD_M, THREAD_N)),
+    all(
+        size > 0 and size.bit_count() == 1 for size in (TILE_M, TILE_N, TILE_K, THREAD_M, THREAD_N)
+    ),
     "tile sizes must be powers of two, to divide among the threads",
 )
 require(THREADS <= 1024, "a block has at most 1024 threads: give each more of the tile")
@@ -53,15 +55,22 @@ require(
 )
 
 
+class Shared(NamedTuple):
+    """The block's shared memory."""
+
+    sA: cute.Tensor  # (TILE_M, TILE_K, 2)
+    sB: cute.Tensor  # (TILE_N, TILE_K, 2)
+
+
 class Loader(NamedTuple):
     """One thread's share of copying A, or B, to shared memory."""
 
     copy: cute.TiledCopy
-    tXgX: cute.Tensor  # (CPY, CPY_M, CPY_K, k_tiles)
-    tXcX: cute.Tensor  # the coordinates of those elements
-    tXrX: cute.Tensor  # (CPY, CPY_M, CPY_K): a k-tile on its way
+    tXgX: cute.Tensor  # (CPY, CPY_M, CPY_K, k_tiles), shifted to put the current k-tile at 0
+    tXrX: cute.Tensor  # (CPY, CPY_M, CPY_K): that k-tile on its way
     tXsX: cute.Tensor  # (CPY, CPY_M, CPY_K, 2)
-    shape: cute.Shape  # of the whole operand
+    in_rows: cute.Tensor  # (1, CPY_M, CPY_K): the vectors of a whole k-tile that exist
+    in_rows_and_k: cute.Tensor  # and those of the last one, which may be partial
 
 
 def count_tiles(mD: cute.Tensor) -> cute.Shape:
@@ -122,16 +131,15 @@ def make_tiled_mma(dtype: type[cutlass.Numeric]) -> cute.TiledMma:
     return cute.make_tiled_mma(cute.nvgpu.MmaUniversalOp(Float32), threads, (runs_m, runs_n, None))
 
 
-def allocate(mA: cute.Tensor, mB: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:
-    """sA and sB, as (TILE_M, TILE_K, 2) and (TILE_N, TILE_K, 2)."""
+def allocate(mA: cute.Tensor, mB: cute.Tensor) -> Shared:
     allocator = cutlass.memory.SmemAllocator()
 
     def two_stages(mX: cute.Tensor, rows: int) -> cute.Tensor:
         stage = make_smem_layout(mX.element_type, (rows, TILE_K), contiguous_mode(mX))
         layout = cute.append(stage, cute.make_layout(2, stride=cute.cosize(stage)))
-        return allocator.allocate_tensor(Float32, layout, VECTOR_BYTES)
+        return allocator.allocate_tensor(Float32, layout, byte_alignment=128)
 
-    return two_stages(mA, TILE_M), two_stages(mB, TILE_N)
+    return Shared(two_stages(mA, TILE_M), two_stages(mB, TILE_N))
 
 
 def coordinates(mX: cute.Tensor, shape: tuple[int, int], tile: cute.Coord) -> cute.Tensor:
@@ -139,99 +147,116 @@ def coordinates(mX: cute.Tensor, shape: tuple[int, int], tile: cute.Coord) -> cu
     return cute.local_tile(cute.make_identity_tensor(mX.shape), shape, tile)
 
 
-def make_loader(mX: cute.Tensor, sX: cute.Tensor, tile_x: Int32, batch: Int32) -> Loader:
-    shape = (cute.size(sX, [0]), TILE_K)
-    copy = make_tiled_copy(mX.element_type, shape, contiguous_mode(mX))
-    thr_copy = copy.get_slice(cute.arch.thread_idx()[0])
-    tXgX = thr_copy.partition_S(cute.local_tile(mX, shape, (tile_x, None, batch)))
-    tXcX = thr_copy.partition_S(coordinates(mX, shape, (tile_x, None, batch)))
-    tXrX = cute.make_rmem_tensor(tXgX.shape[:3], mX.element_type)
-    return Loader(copy, tXgX, tXcX, tXrX, thr_copy.partition_D(sX), mX.shape)
-
-
-def in_bounds(tXcX: cute.Tensor, shape: cute.Shape) -> cute.Tensor:
-    """A predicate for each of a thread's vectors: whether it exists.
+def in_bounds(tXcX: cute.Tensor, mX: cute.Tensor, modes: int = 2) -> cute.Tensor:
+    """A predicate for each of a thread's vectors: whether its first `modes` coordinates exist.
 
     A vector is copied whole or not at all, so the library pads an extent that ends inside one.
     """
     _, down, across = (cute.size(mode) for mode in tXcX.shape)
-    inside = cute.make_rmem_tensor((1, down, across), cutlass.Boolean)
+    inside = cute.make_rmem_tensor((1, down, across), Boolean)
     for i in range(down):
         for j in range(across):
-            inside[0, i, j] = cute.elem_less(tXcX[0, i, j][:2], shape[:2])
+            inside[0, i, j] = cute.elem_less(tXcX[0, i, j][:modes], mX.shape[:modes])
     return inside
 
 
-def fetch_k_tile(a: Loader, b: Loader, k_tile: Int32) -> None:
-    """Global memory to registers, with zeros past the edges. Nothing waits until they are used."""
-    for x in (a, b):
-        x.tXrX.fill(0)
-        inside = in_bounds(x.tXcX[None, None, None, k_tile], x.shape)
-        cute.copy(x.copy, x.tXgX[None, None, None, k_tile], x.tXrX, pred=inside)
+def make_loader(mX: cute.Tensor, sX: cute.Tensor, last_tile: cute.Coord) -> Loader:
+    """A loader that stands at `last_tile`, the end of K."""
+    shape = (cute.size(sX, [0]), TILE_K)
+    copy = make_tiled_copy(mX.element_type, shape, contiguous_mode(mX))
+    thr_copy = copy.get_slice(cute.arch.thread_idx()[0])
+    tile_x, last, batch = last_tile
+    tXgX = thr_copy.partition_S(cute.local_tile(mX, shape, (tile_x, None, batch)))
+    tXgX = cute.domain_offset((0, 0, 0, last), tXgX)
+    tXcX = thr_copy.partition_S(coordinates(mX, shape, last_tile))
+    tXrX = cute.make_rmem_tensor(tXcX.shape, mX.element_type)
+    tXrX.fill(0)  # what lies past an edge is never fetched, and so counts as zero
+    in_rows, in_rows_and_k = in_bounds(tXcX, mX, modes=1), in_bounds(tXcX, mX, modes=2)
+    return Loader(copy, tXgX, tXrX, thr_copy.partition_D(sX), in_rows, in_rows_and_k)
 
 
-def store_k_tile(a: Loader, b: Loader, stage: Int32) -> None:
+def step_back(x: Loader) -> Loader:
+    """Move to the k-tile before. One addition to a pointer is all that the main loop pays."""
+    return x._replace(tXgX=cute.domain_offset((0, 0, 0, -1), x.tXgX))
+
+
+def fetch(x: Loader, pred: cute.Tensor) -> None:
+    """Global memory to registers. Nothing waits for a load until its value is used."""
+    cute.copy(x.copy, x.tXgX[None, None, None, 0], x.tXrX, pred=pred)
+
+
+def store(x: Loader, stage: Int32) -> None:
     """Registers to shared memory."""
-    for x in (a, b):
-        widened = cute.make_rmem_tensor_like(x.tXrX, Float32)
-        widened.store(x.tXrX.load().to(Float32))
-        cute.autovec_copy(widened, x.tXsX[None, None, None, stage])
-    cute.arch.sync_threads()  # this stage is complete, and everyone has read the other one
+    widened = cute.make_rmem_tensor_like(x.tXrX, Float32)
+    widened.store(x.tXrX.load().to(Float32))
+    cute.autovec_copy(widened, x.tXsX[None, None, None, stage])
 
 
 @cute.jit
 def multiply(
-    tiled_mma: cute.TiledMma, mA: cute.Tensor, mB: cute.Tensor, tile: cute.Coord
+    tiled_mma: cute.TiledMma, mA: cute.Tensor, mB: cute.Tensor, shared: Shared, tile: cute.Coord
 ) -> cute.Tensor:
     """The main loop. Returns this thread's part of the tile's product."""
     tile_m, tile_n, batch = tile
-    sA, sB = allocate(mA, mB)
-    a, b = make_loader(mA, sA, tile_m, batch), make_loader(mB, sB, tile_n, batch)
+    k_tiles = cute.ceil_div(mA.shape[1], TILE_K)
+    a = make_loader(mA, shared.sA, (tile_m, k_tiles - 1, batch))
+    b = make_loader(mB, shared.sB, (tile_n, k_tiles - 1, batch))
     thr_mma = tiled_mma.get_slice(cute.arch.thread_idx()[0])
-    tCsA = thr_mma.partition_A(sA)  # (1, THREAD_M, TILE_K, 2)
-    tCsB = thr_mma.partition_B(sB)  # (1, THREAD_N, TILE_K, 2)
-    tCrA = cute.make_rmem_tensor(tCsA.shape[:3], Float32)  # only two k's are live at a time
-    tCrB = cute.make_rmem_tensor(tCsB.shape[:3], Float32)
+    tCsA = thr_mma.partition_A(shared.sA)  # (1, THREAD_M, TILE_K, 2)
+    tCsB = thr_mma.partition_B(shared.sB)  # (1, THREAD_N, TILE_K, 2)
+    tCrA = cute.make_rmem_tensor((1, THREAD_M), Float32)
+    tCrB = cute.make_rmem_tensor((1, THREAD_N), Float32)
     acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, TILE_N)), Float32)
     acc.fill(0.0)
 
-    fetch_k_tile(a, b, 0)
-    store_k_tile(a, b, 0)
-    cute.autovec_copy(tCsA[None, None, 0, 0], tCrA[None, None, 0])
-    cute.autovec_copy(tCsB[None, None, 0, 0], tCrB[None, None, 0])
-
-    for k_tile in cutlass.range(cute.ceil_div(mA.shape[1], TILE_K), unroll=1):
+    # Walk K backwards. The one k-tile that may be partial comes first, and the loop never tests K.
+    fetch(a, a.in_rows_and_k)
+    fetch(b, b.in_rows_and_k)
+    for k_tile in cutlass.range(k_tiles - 1, -1, -1, unroll=1):
         stage = k_tile % 2
-        fetch_k_tile(a, b, k_tile + 1)  # past the end, this reads nothing
-        for k in cutlass.range_constexpr(TILE_K):
-            if cutlass.const_expr(k == TILE_K - 1):  # the next fragments are in the next k-tile
-                stage = 1 - stage
-                store_k_tile(a, b, stage)
-            ahead = (k + 1) % TILE_K
-            cute.autovec_copy(tCsA[None, None, ahead, stage], tCrA[None, None, ahead])
-            cute.autovec_copy(tCsB[None, None, ahead, stage], tCrB[None, None, ahead])
-            cute.gemm(tiled_mma, acc, tCrA[None, None, k], tCrB[None, None, k], acc)
+        store(a, stage)
+        store(b, stage)
+        cute.arch.sync_threads()  # this stage is complete, and everyone has read the other one
+        if k_tile >= 1:
+            a, b = step_back(a), step_back(b)
+            fetch(a, a.in_rows)
+            fetch(b, b.in_rows)
+        for k in cutlass.range_constexpr(TILE_K):  # unrolled, so the compiler reads one k ahead
+            cute.autovec_copy(tCsA[None, None, k, stage], tCrA)
+            cute.autovec_copy(tCsB[None, None, k, stage], tCrB)
+            cute.gemm(tiled_mma, acc, tCrA, tCrB, acc)
     return acc
 
 
 @cute.jit
-def store_result(
+def apply_epilogue(
     tiled_mma: cute.TiledMma, acc: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
     tile: cute.Coord, epilogue: Epilogue,
 ) -> None:  # fmt: skip
-    """Apply the epilogue, and store each run of four columns at once."""
+    """Turn the product into the result, in place, a row of MMAs at a time."""
+    thr_mma = tiled_mma.get_slice(cute.arch.thread_idx()[0])
+    tCcD = thr_mma.partition_C(coordinates(mD, (TILE_M, TILE_N), tile))  # (MMA, MMA_M, MMA_N)
+    for i in cutlass.range_constexpr(cute.size(acc, [1])):
+        addend = gather(mC, tCcD[None, i, None])
+        acc[None, i, None].store(epilogue(acc[None, i, None].load(), addend))
+
+
+@cute.jit
+def store_result(
+    tiled_mma: cute.TiledMma, acc: cute.Tensor, mD: cute.Tensor, tile: cute.Coord
+) -> None:
+    """Each thread stores its own outputs, a run of four columns at once."""
     thr_mma = tiled_mma.get_slice(cute.arch.thread_idx()[0])
     tCgD = thr_mma.partition_C(cute.local_tile(mD, (TILE_M, TILE_N), tile))
-    tCcD = thr_mma.partition_C(coordinates(mD, (TILE_M, TILE_N), tile))  # (1, THREAD_M, THREAD_N)
-    tCrD = cute.make_rmem_tensor(THREAD_N, mD.element_type)
+    tCcD = thr_mma.partition_C(coordinates(mD, (TILE_M, TILE_N), tile))
+    tCrD = cute.make_rmem_tensor(RUN, mD.element_type)
     for i in cutlass.range_constexpr(THREAD_M):
-        result = epilogue(acc[0, i, None].load(), gather(mC, tCcD[0, i, None]))
-        tCrD.store(result.to(mD.element_type).reshape(tCrD.shape))
-        for run in cutlass.range_constexpr(THREAD_N // RUN):
-            if cute.elem_less(tCcD[0, i, RUN * run], mD.shape):
-                cute.autovec_copy(
-                    cute.local_tile(tCrD, (RUN,), (run,)), cute.local_tile(tCgD[0, i, None], (RUN,), (run,))
+        for j in cutlass.range_constexpr(THREAD_N // RUN):
+            if cute.elem_less(tCcD[0, i, RUN * j], mD.shape):
+                tCrD.store(
+                    cute.local_tile(acc[0, i, None], (RUN,), (j,)).load().to(mD.element_type)
                 )
+                cute.autovec_copy(tCrD, cute.local_tile(tCgD[0, i, None], (RUN,), (j,)))
 
 
 @cute.kernel
@@ -244,9 +269,11 @@ def kernel(
 ) -> None:
     tile = cute.idx2crd(cute.arch.block_idx()[0], count_tiles(mD))
     tiled_mma = make_tiled_mma(mA.element_type)
+    shared = allocate(mA, mB)
 
-    acc = multiply(tiled_mma, mA, mB, tile)
-    store_result(tiled_mma, acc, mC, mD, tile, epilogue)
+    acc = multiply(tiled_mma, mA, mB, shared, tile)
+    apply_epilogue(tiled_mma, acc, mC, mD, tile, epilogue)
+    store_result(tiled_mma, acc, mD, tile)
 
 
 @cute.jit

@@ -5,6 +5,10 @@ tiles: one is multiplied while `cp.async` fills the others, at one barrier for e
 REG_STAGES = 2 the same idea hides the latency of `ldmatrix`, one level down. When the ring has
 drained, C's tile and then the result's take its place, so an addend costs no shared memory.
 
+The compiler reorders loads as registers allow, so both values of REG_STAGES end up interleaving
+`ldmatrix` with MMAs. What it cannot do is move a load across the barrier. At 2, the next k-tile's
+first fragments are loaded behind MMAs of this one; at 1, each k-tile starts by waiting for them.
+
 It takes fp16 and bf16 in all four layouts, at any shape, and is what `gemm()` runs for them on
 every GPU but Hopper. Shared memory's bandwidth is what limits it. A warp with 64x32 outputs reads
 384 bytes for each MMA, and one with 64x64 reads 256, for twice the registers: try WARPS_N = 2.
@@ -79,10 +83,10 @@ class Loader(NamedTuple):
     """One thread's share of copying A, or B, to shared memory."""
 
     copy: cute.TiledCopy
-    tXgX: cute.Tensor  # (CPY, CPY_M, CPY_K, k_tiles)
+    tXgX: cute.Tensor  # (CPY, CPY_M, CPY_K, k_tiles), shifted to put the current k-tile at 0
     tXsX: cute.Tensor  # (CPY, CPY_M, CPY_K, STAGES)
     in_rows: cute.Tensor  # (1, CPY_M, CPY_K): the vectors of a whole k-tile that exist
-    in_rows_and_k: cute.Tensor  # and those of the partial one
+    in_rows_and_k: cute.Tensor  # and those of the last one, which may be partial
 
 
 class Fragments(NamedTuple):
@@ -105,11 +109,8 @@ def find_tile(block: Int32, mD: cute.Tensor) -> cute.Coord:
     first_row = index // tiles_n // GROUP_M * GROUP_M
     rows = cutlass.min(GROUP_M, tiles_m - first_row)  # the last group may be short
     index -= first_row * tiles_n
-    return first_row + index % rows, index // rows, batch
-
-
-def log2(power_of_two: int) -> int:
-    return power_of_two.bit_length() - 1
+    tile = (first_row + index % rows, index // rows, batch)
+    return tuple(map(cute.arch.make_warp_uniform, tile))  # kept once a warp, not once a thread
 
 
 def contiguous_mode(mX: cute.Tensor) -> int:
@@ -120,14 +121,20 @@ def contiguous_mode(mX: cute.Tensor) -> int:
 def make_smem_layout(
     dtype: type[cutlass.Numeric], shape: tuple[int, ...], contiguous: int = 1
 ) -> cute.ComposedLayout:
-    """Rows of up to 128 bytes, whose groups of 8 elements trade places from row to row."""
+    """Rows of up to 128 bytes, whose groups of 8 elements trade places from row to row.
+
+    Swizzle(bits, 3, shift) leaves an offset's lowest 3 bits alone, and XORs the next `bits` with
+    those `shift` places higher, which count 128-byte lines. So a column is spread over all banks.
+    """
     line = 1024 // dtype.width  # the elements in one pass over the 32 banks
     width = min(shape[contiguous], line)
-    swizzle = cute.make_swizzle(log2(width // 8), 3, log2(line // 8))
-    order = (1, 0, 2) if contiguous else (0, 1, 2)
-    rows = cute.make_ordered_layout((8, width) if contiguous else (width, 8), order[:2])
-    atom = cute.make_composed_layout(swizzle, 0, rows)
-    return cute.tile_to_shape(atom, shape, (0, 1, 2)[: len(shape)] if contiguous else (1, 0, 2)[: len(shape)])
+    bits, shift = (width // 8).bit_length() - 1, (line // 8).bit_length() - 1
+    if contiguous:
+        rows = cute.make_layout((8, width), stride=(width, 1))
+    else:
+        rows = cute.make_layout((width, 8), stride=(1, width))
+    atom = cute.make_composed_layout(cute.make_swizzle(bits, 3, shift), 0, rows)
+    return cute.tile_to_shape(atom, shape, order=tuple(range(len(shape))))
 
 
 def make_tiled_copy(
@@ -138,11 +145,10 @@ def make_tiled_copy(
     op = op or cpasync.CopyG2SOp(cute.nvgpu.LoadCacheMode.GLOBAL)  # past L1: nothing is read twice
     atom = cute.make_copy_atom(op, dtype, num_bits_per_copy=8 * VECTOR_BYTES)
     vector = 8 * VECTOR_BYTES // dtype.width
-    along = min(shape[contiguous] // vector, 8)
+    along = min(shape[contiguous] // vector, THREADS)
     if contiguous:
         threads, values = cute.make_ordered_layout((THREADS // along, along), (1, 0)), (1, vector)
     else:
-        along = min(shape[contiguous] // vector, THREADS)
         threads, values = cute.make_ordered_layout((along, THREADS // along), (0, 1)), (vector, 1)
     return cute.make_tiled_copy_tv(atom, threads, cute.make_layout(values))
 
@@ -174,8 +180,9 @@ def make_addend_copy(dtype: type[cutlass.Numeric], tiled_mma: cute.TiledMma) -> 
 def allocate(mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor) -> Shared:
     """One buffer holds A's and B's tiles during the main loop, and C and then D after it."""
     a_bytes, b_bytes = (2 * rows * TILE_K * STAGES for rows in (TILE_M, TILE_N))
-    result_bytes = [TILE_M * TILE_N * mX.element_type.width // 8 for mX in (mC, mD) if is_row_major(mX)]
-    buffer = cutlass.memory.SmemAllocator().allocate(max(a_bytes + b_bytes, *result_bytes), 1024)
+    widest = max(mX.element_type.width for mX in (mC, mD) if is_row_major(mX))
+    size = max(a_bytes + b_bytes, TILE_M * TILE_N * widest // 8)
+    buffer = cutlass.memory.SmemAllocator().allocate(size, byte_alignment=128)
 
     def view(mX: cute.Tensor, shape: tuple[int, ...], offset: int = 0) -> cute.Tensor:
         layout = make_smem_layout(mX.element_type, shape, contiguous_mode(mX))
@@ -204,49 +211,69 @@ def in_bounds(tXcX: cute.Tensor, mX: cute.Tensor, modes: int = 2) -> cute.Tensor
     return inside
 
 
-def make_loader(mX: cute.Tensor, sX: cute.Tensor, tile_x: Int32, batch: Int32, k_tiles: Int32) -> Loader:
+def is_interior(mX: cute.Tensor, rows: int, tile_x: Int32) -> Boolean:
+    """Whether all of this block's tiles of an operand lie inside it."""
+    return ((tile_x + 1) * rows <= mX.shape[0]) & (mX.shape[1] % TILE_K == 0)
+
+
+def make_loader(mX: cute.Tensor, sX: cute.Tensor, last_tile: cute.Coord) -> Loader:
+    """A loader that stands at `last_tile`, the end of K."""
     shape = (cute.size(sX, [0]), TILE_K)
     copy = make_tiled_copy(mX.element_type, shape, contiguous_mode(mX))
     thr_copy = copy.get_slice(cute.arch.thread_idx()[0])
+    tile_x, last, batch = last_tile
     tXgX = thr_copy.partition_S(cute.local_tile(mX, shape, (tile_x, None, batch)))
-    tXcX = thr_copy.partition_S(coordinates(mX, shape, (tile_x, k_tiles - 1, batch)))
+    tXgX = cute.domain_offset((0, 0, 0, last), tXgX)
+    tXcX = thr_copy.partition_S(coordinates(mX, shape, last_tile))
     in_rows, in_rows_and_k = in_bounds(tXcX, mX, modes=1), in_bounds(tXcX, mX, modes=2)
     return Loader(copy, tXgX, thr_copy.partition_D(sX), in_rows, in_rows_and_k)
 
 
-def start_copy(x: Loader, k_tile: Int32, stage: Int32, pred: cute.Tensor | None) -> None:
+def step_back(x: Loader) -> Loader:
+    """Move to the k-tile before. One addition to a pointer is all that the main loop pays."""
+    return x._replace(tXgX=cute.domain_offset((0, 0, 0, -1), x.tXgX))
+
+
+def start_copy(x: Loader, pred: cute.Tensor | None, stage: Int32 = 0) -> None:
     """Where `pred` is false, `cp.async` reads nothing and writes zeros: no tile needs clearing."""
-    cute.copy(x.copy, x.tXgX[None, None, None, k_tile], x.tXsX[None, None, None, stage], pred=pred)
+    cute.copy(x.copy, x.tXgX[None, None, None, 0], x.tXsX[None, None, None, stage], pred=pred)
 
 
 @cute.jit
-def load_first_k_tile(a: Loader, b: Loader, k_tiles: Int32, interior: Boolean) -> None:
+def load_first_k_tile(a: Loader, b: Loader, interior: Boolean) -> None:
     """Start with the end of K, the one k-tile that may be partial. The loop then never tests K."""
     if SKIP_PREDICATES and interior:
-        start_copy(a, k_tiles - 1, 0, None)
-        start_copy(b, k_tiles - 1, 0, None)
+        start_copy(a, None)
+        start_copy(b, None)
     else:
-        start_copy(a, k_tiles - 1, 0, a.in_rows_and_k)
-        start_copy(b, k_tiles - 1, 0, b.in_rows_and_k)
+        start_copy(a, a.in_rows_and_k)
+        start_copy(b, b.in_rows_and_k)
     cute.arch.cp_async_commit_group()
 
 
 @cute.jit
-def load_k_tile(a: Loader, b: Loader, k_tile: Int32, k_tiles: Int32, stage: Int32) -> None:
-    """Start loading a whole k-tile, if any is left."""
-    if k_tile < k_tiles - 1:
-        start_copy(a, k_tile, stage, a.in_rows)
-        start_copy(b, k_tile, stage, b.in_rows)
+def load_next_k_tile(
+    a: Loader, b: Loader, any_left: Boolean, stage: Int32
+) -> tuple[Loader, Loader]:
+    """Step back to a whole k-tile, and start loading it."""
+    if any_left:
+        a, b = step_back(a), step_back(b)
+        start_copy(a, a.in_rows, stage)
+        start_copy(b, b.in_rows, stage)
     cute.arch.cp_async_commit_group()  # even an empty one: waiting counts groups
+    return a, b
 
 
-def wait_for_k_tile() -> None:
-    """Wait for the oldest k-tile in flight. The stage before it is then free to be filled."""
-    cute.arch.cp_async_wait_group(STAGES - 2)  # this thread's part has arrived
+def wait_for_k_tile(in_flight: int) -> None:
+    """Wait for every k-tile but the newest `in_flight`."""
+    cute.arch.cp_async_wait_group(in_flight)  # this thread's part has arrived
     cute.arch.sync_threads()  # so has everyone's, and everyone has read the k-tile before it
 
 
-def make_fragments(tiled_mma: cute.TiledMma, operand: str, mX: cute.Tensor, sX: cute.Tensor) -> Fragments:
+def make_fragments(
+    tiled_mma: cute.TiledMma, operand: str, mX: cute.Tensor, sX: cute.Tensor
+) -> Fragments:
+    """The registers of operand "A" or "B", and where in `sX` they come from."""
     copy = make_fragment_copy(mX.element_type, operand, contiguous_mode(mX))
     tXsX = copy.get_slice(cute.arch.thread_idx()[0]).partition_S(sX)
     if operand == "A":
@@ -270,48 +297,40 @@ def multiply(
     """The main loop. Returns this thread's part of the tile's product."""
     tile_m, tile_n, batch = tile
     k_tiles = cute.ceil_div(mA.shape[1], TILE_K)
-    a = make_loader(mA, shared.sA, tile_m, batch, k_tiles)
-    b = make_loader(mB, shared.sB, tile_n, batch, k_tiles)
+    a = make_loader(mA, shared.sA, (tile_m, k_tiles - 1, batch))
+    b = make_loader(mB, shared.sB, (tile_n, k_tiles - 1, batch))
     rA = make_fragments(tiled_mma, "A", mA, shared.sA)
     rB = make_fragments(tiled_mma, "B", mB, shared.sB)
     acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, TILE_N)), Float32)
     acc.fill(0.0)
 
-    interior = is_interior(mA, TILE_M, tile_m) & is_interior(mB, TILE_N, tile_n)
-    load_first_k_tile(a, b, k_tiles, interior)
-    for k_tile in cutlass.range_constexpr(STAGES - 2):
-        load_k_tile(a, b, k_tile, k_tiles, stage=k_tile + 1)
-    stage, free_stage = Int32(0), Int32(STAGES - 1)
+    load_first_k_tile(a, b, is_interior(mA, TILE_M, tile_m) & is_interior(mB, TILE_N, tile_n))
+    for ahead in cutlass.range_constexpr(1, STAGES):
+        a, b = load_next_k_tile(a, b, ahead < k_tiles, stage=ahead)
+    wait_for_k_tile(in_flight=STAGES - 1)
+    stage = Int32(0)
     if cutlass.const_expr(REG_STAGES == 2):
-        wait_for_k_tile()
         load_fragments(rA, rB, 0, stage)
 
-    for step in cutlass.range(k_tiles, unroll=1):
+    for k_tile in cutlass.range(k_tiles - 1, -1, -1, unroll=1):
         next_stage = cutlass.select_(stage == STAGES - 1, 0, stage + 1)
         if cutlass.const_expr(REG_STAGES == 1):
-            wait_for_k_tile()
-            load_k_tile(a, b, step + STAGES - 2, k_tiles, free_stage)
             load_fragments(rA, rB, None, stage)
             cute.gemm(tiled_mma, acc, rA.tCrX, rB.tCrX, acc)
+            wait_for_k_tile(in_flight=STAGES - 2)
         else:
             for k in cutlass.range_constexpr(K_BLOCKS):
-                if cutlass.const_expr(k < K_BLOCKS - 1):
+                if cutlass.const_expr(k + 1 < K_BLOCKS):
                     load_fragments(rA, rB, k + 1, stage)
                 else:  # the last MMAs of this k-tile hide the first `ldmatrix` of the next
-                    wait_for_k_tile()
+                    wait_for_k_tile(in_flight=STAGES - 2)
                     load_fragments(rA, rB, 0, next_stage)
-                if cutlass.const_expr(k == 0):
-                    load_k_tile(a, b, step + STAGES - 2, k_tiles, free_stage)
                 cute.gemm(tiled_mma, acc, rA.tCrX[None, None, k], rB.tCrX[None, None, k], acc)
-        stage, free_stage = next_stage, stage
+        a, b = load_next_k_tile(a, b, k_tile >= STAGES, stage)  # into the stage just read
+        stage = next_stage
 
     cute.arch.sync_threads()  # everyone has read A and B, so C and D may take their place
     return acc
-
-
-def is_interior(mX: cute.Tensor, rows: int, tile_x: Int32) -> Boolean:
-    """Whether all of this block's tiles of an operand lie inside it."""
-    return ((tile_x + 1) * rows <= mX.shape[0]) & (mX.shape[1] % TILE_K == 0)
 
 
 def load_addend(mC: cute.Tensor, sC: cute.Tensor, tile: cute.Coord) -> None:
@@ -326,7 +345,9 @@ def load_addend(mC: cute.Tensor, sC: cute.Tensor, tile: cute.Coord) -> None:
     cute.arch.sync_threads()  # each thread reads what others copied
 
 
-def read_addend(tiled_mma: cute.TiledMma, sC: cute.Tensor, tCrAcc: cute.Tensor, i: int) -> cute.TensorSSA:
+def read_addend(
+    tiled_mma: cute.TiledMma, sC: cute.Tensor, tCrAcc: cute.Tensor, i: int
+) -> cute.TensorSSA:
     """The part of C's tile that matches the `i`th row of this thread's MMAs."""
     copy = make_addend_copy(sC.element_type, tiled_mma)
     tCsC = copy.get_slice(cute.arch.thread_idx()[0]).partition_S(sC)

@@ -1,0 +1,1 @@
+../../../08-dynamic-mma/dynamic_mma.py

@@ -1,0 +1,1 @@
+../../../07-ldmatrix/ldmatrix.py

@@ -1,0 +1,1 @@
+../../../03-register-tiling/register_tiling.py

@@ -1,0 +1,1 @@
+../../../05-tensor-cores/tensor_cores.py
