@@ -1,0 +1,98 @@
+"""Finding lessons, replacing their constants, and the rules that every lesson file keeps."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+import sweep
+
+from gemmladder import ArgumentError, ConfigError, catalog
+from gemmladder.harness.resources import variant_for
+
+TEXT = """
+TILE = 4  # tunable
+FAST = True
+DERIVED = 2 * TILE
+RATIO = 8 // TILE
+SCALE = 0.5
+lower = 3
+"""
+
+
+@pytest.fixture
+def toy(tmp_path):
+    (tmp_path / "toy.py").write_text(TEXT)
+    return catalog.source_at(tmp_path / "toy.py")
+
+
+@pytest.mark.parametrize("name", ["09-pipelining", "09-pipelining/", "09", "9", "pipelining"])
+def test_a_lesson_is_found_by_folder_number_or_stem(name):
+    assert catalog.resolve(name) == "09-pipelining"
+
+
+@pytest.mark.parametrize("name", ["", "0", "15", "09-pipe", "../01-naive"])
+def test_an_unknown_lesson_is_refused_with_the_choices(name):
+    with pytest.raises(ArgumentError, match="choose from 01-naive"):
+        catalog.resolve(name)
+
+
+def test_only_upper_case_literals_are_tunable(toy):
+    assert toy.constants == {"TILE": 4, "FAST": True}
+
+
+def test_a_new_constant_reaches_what_is_derived_from_it_and_no_other_copy(toy):
+    assert toy.with_constants({"TILE": 8}).module.DERIVED == 16
+    assert toy.module.DERIVED == 8
+
+
+def test_setting_a_constant_back_gives_the_original(toy):
+    assert toy.with_constants({"TILE": 8}).with_constants({"TILE": 4}) == toy
+
+
+@pytest.mark.parametrize(
+    ("constants", "message"),
+    [
+        ({"DERIVED": 1}, "no constant DERIVED; it has TILE, FAST"),
+        ({"TILE": True}, "must be an integer"),
+        ({"FAST": 1}, "must be True or False"),
+        ({"TILE": 0}, "is 0"),
+    ],
+)
+def test_a_bad_constant_is_refused(toy, constants, message):
+    with pytest.raises(ConfigError, match=message):
+        _ = toy.with_constants(constants).module
+
+
+def test_an_edit_or_a_new_constant_is_a_new_kernel(tmp_path):
+    original = catalog.source("01-naive")
+    copy = tmp_path / "naive.py"
+    copy.write_text(original.text)
+    assert variant_for(catalog.source_at(copy)).key == variant_for(original).key
+    copy.write_text(original.text.replace("+=", "-="))
+    sources = (original, catalog.source_at(copy), original.with_constants({"TILE_M": 8}))
+    assert len({variant_for(source).key for source in sources}) == 3
+
+
+@pytest.mark.parametrize("name", catalog.NAMES)
+def test_a_lessons_record_fits_the_ladder(name):
+    source, earlier = catalog.source(name), catalog.NAMES[: catalog.NAMES.index(name)]
+    assert source.lesson.builds_on in (earlier or [None])
+    assert source.lesson.idea and source.lesson.teaches
+    assert {"TILE_M", "TILE_N", *source.lesson.run_time} <= source.constants.keys()
+    assert ("float32" in source.lesson.dtypes) == (name in sweep.FP32_LESSONS)
+
+
+@pytest.mark.parametrize("name", catalog.NAMES)
+def test_a_lesson_imports_no_other_lesson_and_no_host_plumbing(name):
+    source = catalog.source(name)
+    imported = [node.module for node in ast.parse(source.text).body if type(node) is ast.ImportFrom]
+    own_files = {f"gemmladder.kernels.{path.stem}" for path in source.path.parent.glob("*.py")}
+    ours = {module for module in imported if module.startswith("gemmladder")}
+    assert ours <= {"gemmladder.epilogue", "gemmladder.lesson", *own_files}
+    assert source.text.endswith("import main\n\n    main(__file__)\n")
+
+
+def test_importing_the_package_does_not_import_the_dsl():
+    code = "import sys, gemmladder; print('cutlass' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
