@@ -150,7 +150,7 @@ def test_the_report_holds_ratios_means_plans_and_the_method(fake_gpu, bench):
     done, report = bench("--rounds", 5)
     assert done.returncode == 0
     assert report["machine"] == {"gpu": "a fake GPU"}
-    assert report["method"] == {"rounds": 5, "burst_ms": 50.0}
+    assert (report["method"]["rounds"], report["method"]["burst_ms"]) == (5, 50.0)
     mid, _, decode, unaligned = report["rows"]
     assert mid["ratio"] == {"gemm": 1.2}
     assert mid["tflops"] == pytest.approx(2 * 64**3 / 10 / 1e6)

@@ -157,6 +157,6 @@ def embed(tensor: Tensor, fill: float, aligned: bool = True) -> tuple[Tensor, Te
     pitch = round_up(columns, 8) + 2 * left + (0 if aligned else 1)
     buffer = tensor.new_full((*(size + 4 for size in outer[-1:]), pitch), fill)
     buffer = buffer.repeat(*outer[:-1], *[1] * buffer.ndim)
-    rows = [slice(2, 2 + size) for size in outer[-1:]]
-    inner = buffer[..., *rows, left : left + columns]
+    rows = buffer[..., 2:-2, :] if outer else buffer
+    inner = rows[..., left : left + columns]
     return inner.copy_(tensor), buffer
