@@ -1,6 +1,7 @@
 """Checks the arguments of a call and reduces them to a `Problem`: sizes, types and strides."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -87,6 +88,55 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def check_tensors(required: Mapping[str, object], optional: Mapping[str, object]) -> None:
+    """Refuse whatever is not a dense tensor."""
+    for name, tensor in (*required.items(), *optional.items()):
+        if tensor is None and name in optional:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise ArgumentError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise ArgumentError(f"{name} is sparse or nested; pass a dense tensor")
+
+
+def check_options(activation: object, out_dtype: object = None) -> None:
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        raise ArgumentError(f"activation must be None or one of {ACTIVATIONS}, not {activation!r}")
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        raise ArgumentError(f"out_dtype must be None or a torch.dtype, not {out_dtype!r}")
+
+
+def check_memory(**tensors: Tensor | None) -> None:
+    """Refuse a tensor whose address does not lead to its values."""
+    for name, tensor in tensors.items():
+        if tensor is None or tensor.numel() == 0:
+            continue
+        if not torch._C._has_storage(tensor) or tensor.data_ptr() == 0:
+            raise ArgumentError(
+                f"{name} has no memory of its own: it wraps another tensor, or its storage was "
+                "freed; pass an ordinary tensor"
+            )
+        if name == "out" and tensor.is_neg():
+            raise ArgumentError("out is a negated view; pass an ordinary tensor")
+
+
+def linear_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The matrices `a` and `b` of a linear layer: `x` with its leading modes merged, and W^T."""
+    check_tensors({"x": x, "weight": weight}, {"bias": bias})
+    if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1]:
+        raise ArgumentError(
+            f"x is {tuple(x.shape)} and weight is {tuple(weight.shape)}: "
+            "they must be (..., in_features) and (out_features, in_features)"
+        )
+    if bias is not None and not _broadcasts(tuple(bias.shape), (weight.shape[0],)):
+        raise ArgumentError(
+            f"bias is {tuple(bias.shape)} but must be ({weight.shape[0]},); "
+            "gemm() takes other addends"
+        )
+    rows = x if x.ndim == 2 else x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
+    return rows, weight.t()
+
+
 def result_of(
     a: Tensor,
     b: Tensor,
@@ -96,15 +146,8 @@ def result_of(
     out: Tensor | None = None,
 ) -> tuple[tuple[int, ...], torch.dtype]:
     """The result's shape and type, after checking all but the devices and the memory layout."""
-    for name, tensor in (("a", a), ("b", b), ("c", c), ("out", out)):
-        if tensor is None and name in ("c", "out"):
-            continue
-        if not isinstance(tensor, Tensor):
-            raise ArgumentError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise ArgumentError(f"{name} is sparse or nested; pass a dense tensor")
-    if activation is not None and activation not in ACTIVATIONS:
-        raise ArgumentError(f"activation must be None or one of {ACTIVATIONS}, not {activation!r}")
+    check_tensors({"a": a, "b": b}, {"c": c, "out": out})
+    check_options(activation, out_dtype)
     dtype = _result_dtype(a, b, c, out_dtype if out is None else out.dtype)
     shape = _result_shape(a, b)
     if c is not None and not _broadcasts(tuple(c.shape), shape):
@@ -140,7 +183,7 @@ def describe(
     d = _matrix(out, (m, n, batch))
     if _overlaps_itself(d):
         raise ArgumentError(
-            f"out has strides {out.stride()}, so it overlaps itself; clone it first"
+            f"out has strides {out.stride()}, so it may overlap itself; pass a contiguous tensor"
         )
     return Problem(
         a=_matrix(a, (m, k, batch)),
@@ -154,15 +197,27 @@ def describe(
 def common_gpu(**tensors: Tensor | None) -> int:
     """The index of the GPU that holds all of these tensors."""
     devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
-    places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
     if any(device.type != "cuda" for device in devices.values()):
-        remedy = "move them with .cuda()" if torch.cuda.is_available() else "no CUDA GPU is visible"
-        raise ArgumentError(f"gemmladder takes CUDA tensors only, but {places}; {remedy}")
+        remedy = (
+            "move them with .cuda()"
+            if torch.cuda.is_available()
+            else "no CUDA GPU is visible, so check nvidia-smi and torch.version.cuda"
+        )
+        raise ArgumentError(f"gemmladder takes CUDA tensors only, but {_places(devices)}; {remedy}")
+    check_one_device(**tensors)
+    return devices["a"].index
+
+
+def check_one_device(**tensors: Tensor | None) -> None:
+    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
     if len(set(devices.values())) > 1:
         raise ArgumentError(
-            f"the tensors must be on one device, but {places}; move them with .to()"
+            f"the tensors must be on one device, but {_places(devices)}; move them with .to()"
         )
-    return devices["a"].index
+
+
+def _places(devices: Mapping[str, torch.device]) -> str:
+    return ", ".join(f"{name} is on {device}" for name, device in devices.items())
 
 
 def _result_dtype(
@@ -195,7 +250,7 @@ def _result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(have in (1, want) for have, want in pairs)
+    return len(shape) <= len(target) and all(have == want or have == 1 for have, want in pairs)
 
 
 def _matrix(tensor: Tensor, shape: Triple) -> Matrix:

@@ -1,11 +1,14 @@
 """Keeps compiled kernels, in memory and on disk.
 
-An entry on disk is an object file followed by its SHA-256. It is written under another name and
-renamed, so a reader sees a whole entry or none, and a damaged one is compiled again.
+An entry on disk is an object file followed by a SHA-256 of its name and contents. It is written
+under another name and renamed, so a reader sees a whole entry or none, and a damaged one is
+compiled again. Entries are code that this process runs, so only the user's own files are read.
 """
 
 import hashlib
 import os
+import stat
+import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -20,9 +23,10 @@ Function = Callable[..., None]
 
 _SYMBOL = "gemmladder_kernel"
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_LOCK_SECONDS = 120  # a writer that takes longer has been suspended, so do without the disk
 
 # Never evicted: a captured CUDA graph may launch a kernel long after its last call from Python.
-_loaded: dict[str, tuple[Function, object]] = {}
+_loaded: dict[str, Function] = {}
 
 
 def load(variant: Variant) -> Function:
@@ -30,69 +34,99 @@ def load(variant: Variant) -> Function:
     with DSL_LOCK:
         if variant.key not in _loaded:
             try:
-                _loaded[variant.key] = _open(store(variant))
+                code = _fetch(variant)
             except OSError as error:
                 warnings.warn(
                     f"gemmladder keeps its kernels in memory only ({error.strerror or error}): "
                     "set GEMMLADDER_CACHE_DIR to a folder of your own",
-                    stacklevel=2,
+                    stacklevel=1,
                 )
-                _loaded[variant.key] = compiler.build(variant).function, None
-        return _loaded[variant.key][0]
+                code = _compile(variant)
+            _loaded[variant.key] = _link(code)
+        return _loaded[variant.key]
 
 
 def store(variant: Variant) -> Path:
     """The path of an intact entry for `variant`, compiled now if need be. Needs no GPU."""
-    path = _private_folder() / f"{variant.key}.o"
-    if not _intact(path):
-        with FileLock(path.with_suffix(".lock"), mode=0o600):  # one process compiles, others wait
-            if not _intact(path):
-                _write(path, variant)
-    return path
+    with DSL_LOCK:  # always taken before an entry's lock, or two threads could deadlock
+        _fetch(variant)
+    return _entry(variant)
 
 
 def folder() -> Path:
     """GEMMLADDER_CACHE_DIR, or gemmladder's place in the XDG cache."""
-    if chosen := os.environ.get("GEMMLADDER_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gemmladder"
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    chosen = Path(os.environ.get("GEMMLADDER_CACHE_DIR") or home / "gemmladder")
+    try:
+        return chosen.expanduser()
+    except RuntimeError as error:  # as in a container that runs under an arbitrary user id
+        raise FileNotFoundError("this user has no home folder") from error
 
 
-def _private_folder() -> Path:
-    """Entries are code that this process will run, so nobody else may be able to write them."""
+def _entry(variant: Variant) -> Path:
     folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     private = folder() / f"kernels-{os.getuid()}"
     private.mkdir(mode=0o700, exist_ok=True)
-    status = private.lstat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+    if not _is_own(private.lstat(), stat.S_IFDIR):
         raise PermissionError(f"other users can write to {private}")
-    return private
+    return private / f"{variant.key}.o"
 
 
-def _intact(path: Path) -> bool:
+def _is_own(status: os.stat_result, kind: int) -> bool:
+    """Whether this is a file or folder, and no link, that only this user can change."""
+    mode = status.st_mode
+    return stat.S_IFMT(mode) == kind and status.st_uid == os.getuid() and not mode & 0o022
+
+
+def _fetch(variant: Variant) -> bytes:
+    path = _entry(variant)
+    if code := _read(path):
+        return code
+    # One process compiles and the others wait. The system frees a killed writer's lock.
+    with FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS, mode=0o600):
+        if not (code := _read(path)):
+            _write(path, code := _compile(variant))
+    return code
+
+
+def _read(path: Path) -> bytes | None:
+    """The object file in an entry, unless that is missing, damaged or not this user's."""
     try:
-        entry = path.read_bytes()
-    except FileNotFoundError:
-        return False
-    return hashlib.sha256(entry[:-_DIGEST_BYTES]).digest() == entry[-_DIGEST_BYTES:]
+        with path.open("rb") as file:
+            entry = file.read() if _is_own(os.fstat(file.fileno()), stat.S_IFREG) else b""
+    except (FileNotFoundError, PermissionError):
+        return None
+    code, digest = entry[:-_DIGEST_BYTES], entry[-_DIGEST_BYTES:]
+    return code if digest == _digest(path, code) else None
 
 
-def _write(path: Path, variant: Variant) -> None:
-    partial = path.with_suffix(".part")  # guarded by the lock; a killed writer's is overwritten
-    partial.touch(mode=0o600)
+def _write(path: Path, code: bytes) -> None:
+    partial = path.with_suffix(".part")  # guarded by the lock
+    partial.unlink(missing_ok=True)  # a killed writer's
     try:
-        with DSL_LOCK:
-            compiler.build(variant).function.export_to_c(str(partial), function_name=_SYMBOL)
-        code = partial.read_bytes()
-        partial.write_bytes(code + hashlib.sha256(code).digest())
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(code + _digest(path, code))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _open(path: Path) -> tuple[Function, object]:
-    """The entry's function, and the module that must outlive it."""
+def _digest(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _compile(variant: Variant) -> bytes:
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        compiler.build(variant).function.export_to_c(file.name, function_name=_SYMBOL)
+        return Path(file.name).read_bytes()
+
+
+def _link(code: bytes) -> Function:
+    """Load the very bytes that were checked, whatever has happened to their entry since."""
     from cutlass import cute
 
-    module = cute.runtime.load_module(str(path), enable_tvm_ffi=True)
-    return getattr(module, _SYMBOL), module
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        Path(file.name).write_bytes(code)
+        module = cute.runtime.load_module(file.name, enable_tvm_ffi=True)
+    function: Function = getattr(module, _SYMBOL)  # it keeps the module's code alive
+    return function

@@ -16,11 +16,12 @@ class OverlapCheck:
     def __init__(self, problem: Problem) -> None:
         self._out, self._out_bytes = problem.d, problem.d.span_bytes
         named = (("a", problem.a), ("b", problem.b), ("c", problem.c))
+        # Only c can be absent, and it comes last, so the rest line up with their addresses.
         self._inputs = [(name, matrix, matrix.span_bytes) for name, matrix in named if matrix]
 
     def __call__(self, addresses: tuple[int, int, int], out: int) -> None:
         for (name, matrix, size), start in zip(self._inputs, addresses, strict=False):
-            if start + size <= out or out + self._out_bytes <= start:
+            if start + size <= out or out + self._out_bytes <= start or not size * self._out_bytes:
                 continue
             if name == "c" and start == out and matrix == self._out:
                 continue  # each element is read before it is written, by the same block

@@ -1,0 +1,1 @@
+"""What makes a product part of PyTorch: the operator, its gradients, autocast and the layer."""

@@ -1,0 +1,101 @@
+"""Torch in the place of the kernels, so that all that surrounds them is tested with no GPU."""
+
+import ctypes
+import functools
+
+import torch
+
+from gemmladder.harness.cases import torch_dtype
+from gemmladder.lesson import VECTOR_BYTES, Form
+from gemmladder.planning import device, problem
+from gemmladder.pytorch.activations import ACTIVATIONS
+from gemmladder.runtime import cache, dispatch
+from gemmladder.runtime.variant import TABLE_ROW, TENSORS
+
+
+def formula(a, b, c=None, alpha=1.0, beta=1.0, activation=None):
+    """What `gemm()` means, in float64."""
+    result = alpha * (a.double() @ b.double())
+    if c is not None and beta:
+        result = result + beta * c.double()
+    return ACTIVATIONS[activation].forward(result) if activation else result
+
+
+def replace_product(monkeypatch):
+    """Put `formula` in the place of `dispatch.product`. It takes float64 too, for gradcheck."""
+
+    def product(a, b, c, alpha, beta, activation, out_dtype, out, kernel, as_linear=False):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):  # a kernel knows of neither
+            result = formula(a, b.T if as_linear else b, c, alpha, beta, activation)
+            if out is None:
+                out = torch.empty(result.shape, dtype=out_dtype or a.dtype)
+            return out.copy_(result)
+
+    monkeypatch.setattr(dispatch, "product", product)
+
+
+def emulate_gpu(monkeypatch):
+    """Treat the CPU as an H100. Planning, copies and addresses are real; only the kernels are not.
+
+    Returns a list that gains the variant of each launch.
+    """
+    launched = []
+
+    def allocate(shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype)
+
+    monkeypatch.setattr(dispatch, "_prepared", {})
+    monkeypatch.setattr(dispatch, "_allocate", allocate)
+    monkeypatch.setattr(problem, "common_gpu", lambda **tensors: 0)
+    monkeypatch.setattr(device, "describe", lambda index: device.H100)
+    monkeypatch.setattr(cache, "load", lambda variant: functools.partial(_run, variant, launched))
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    return launched
+
+
+def _run(variant, launched, a, b, c, d, workspace, table, alpha, beta, stream):
+    launched.append(variant)
+    numbers = (ctypes.c_int64 * (TENSORS * TABLE_ROW)).from_address(table)
+    a, b, c, d, _ = (
+        slot and _tensor(slot, address, numbers[i * TABLE_ROW : (i + 1) * TABLE_ROW])
+        for i, (slot, address) in enumerate(
+            zip(variant.slots, (a, b, c, d, workspace), strict=True)
+        )
+    )
+    if b is None:  # the kernel that repacks
+        d.copy_(_fitted(a[: len(d)], *d.shape[1:]))
+        return
+    a, b = _fitted(a, d.shape[1], a.shape[2]), _fitted(b, d.shape[2], a.shape[2])
+    if c is not None:  # a padded result reads the addend's last row and column again
+        rows, columns = (torch.arange(d.shape[i]).clamp(max=c.shape[i] - 1) for i in (1, 2))
+        c = c[:, rows][:, :, columns]
+    d.copy_(formula(a, b.mT, c, alpha, beta, variant.activation))
+
+
+def _fitted(matrix, rows, columns):
+    """A kernel reads zeros past the edges of a matrix, which a padded copy of another may pass."""
+    return torch.nn.functional.pad(
+        matrix, (0, columns - matrix.shape[2], 0, rows - matrix.shape[1])
+    )
+
+
+def _tensor(slot, address, row):
+    """The (L, rows, columns) tensor that a kernel sees, which believes what its form promises."""
+    dtype, (rows, columns, batch, down, across, deep) = torch_dtype(slot.dtype), row
+    down, across = {
+        Form.ROW_MAJOR: (down, 1),
+        Form.COLUMN_MAJOR: (1, across),
+        Form.ROW_BIAS: (0, 1),
+        Form.COLUMN_BIAS: (1, 0),
+        Form.STRIDED: (down, across),
+    }[slot.form]
+    if slot.form in (Form.ROW_MAJOR, Form.COLUMN_MAJOR):
+        pitch = down if slot.form == Form.ROW_MAJOR else across
+        offsets = (address, pitch * dtype.itemsize, deep * dtype.itemsize)
+        assert not any(offset % VECTOR_BYTES for offset in offsets), f"{slot} is not aligned"
+    matrix = problem.Matrix(slot.dtype, (batch, rows, columns), (deep, down, across))
+    if not matrix.span_bytes:
+        return torch.empty(matrix.shape, dtype=dtype)
+    memory = (ctypes.c_byte * matrix.span_bytes).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).as_strided(matrix.shape, matrix.strides)
