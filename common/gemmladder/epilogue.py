@@ -53,10 +53,17 @@ class Epilogue:
 
 def is_row_major(tensor: cute.Tensor | None) -> bool:
     """Whether this is a whole matrix with aligned, contiguous rows, to be moved tile by tile."""
-    if tensor is None:
-        return False
-    pitch, step, _ = tensor.stride
-    return not cute.is_static(pitch) and cute.is_static(step) and step == 1
+    return _static_strides(tensor) == (None, 1)
+
+
+def is_row_bias(tensor: cute.Tensor | None) -> bool:
+    """Whether one contiguous row stands for all the rows."""
+    return _static_strides(tensor) == (0, 1)
+
+
+def _static_strides(tensor: cute.Tensor | None) -> tuple[int | None, ...]:
+    strides = () if tensor is None else tensor.stride[:2]
+    return tuple(step if isinstance(step, int) else None for step in strides)
 
 
 def gather(mC: cute.Tensor | None, coords: cute.Tensor) -> Values | None:

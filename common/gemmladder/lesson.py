@@ -44,7 +44,7 @@ class Access:
     c: tuple[Form, ...] = ()
     d: tuple[Form, ...] = ANY_STRIDES
     whole_tiles: tuple[int, int, int] = (1, 1, 1)  # M, N and K must be multiples of these
-    whole_vectors: bool = False  # a contiguous mode must end on 16 bytes too
+    whole_vectors: bool = False  # the contiguous mode of an input must end on 16 bytes, as D's must
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,7 @@ class Lesson:
     access: Access
     teaches: tuple[str, ...]  # SASS mnemonics that the default 16-bit kernel must contain
     run_time: tuple[str, ...] = ()
+    mnk: tuple[int, int, int] = (4096, 4096, 4096)  # the product that it is shown and timed on
 
 
 def require(condition: bool, reason: str) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,7 @@ _GRAPH_MS = 2.0  # long enough to hide the gap between two replays
 class Method:
     rounds: int = 24
     burst_ms: float = 50.0
+    shuffled: bool = False  # among many contenders, rotation gives each the same predecessor
 
 
 def warm_up(seconds: float = 3.0) -> None:
@@ -45,12 +47,16 @@ def race(
     contenders: Mapping[str, Contender], sets: Sequence[Operands], method: Method
 ) -> dict[str, float]:
     """Each contender's median microseconds per call, from interleaved bursts of graph replays."""
+    torch.cuda.empty_cache()  # the pools of earlier graphs cannot be freed during a capture
     graphs = {name: _Graph(contender, sets, method) for name, contender in contenders.items()}
     names = list(graphs)
     bursts: dict[str, list[Callable[[], float]]] = {name: [] for name in names}
     for round_ in range(method.rounds):
         shift = round_ % len(names)
-        for name in names[shift:] + names[:shift]:
+        order = names[shift:] + names[:shift]
+        if method.shuffled:
+            random.Random(round_).shuffle(order)
+        for name in order:
             bursts[name].append(graphs[name].burst())
     torch.cuda.synchronize()
     return {name: statistics.median(read() for read in bursts[name]) for name in names}
@@ -90,10 +96,10 @@ class _Graph:
         end.synchronize()
         return float(start.elapsed_time(end))
 
-    def _timed(self, replays: int) -> tuple[torch.Event, torch.Event]:
+    def _timed(self, replays: int) -> tuple[torch.cuda.Event, torch.cuda.Event]:
         start, end = (
-            torch.Event("cuda", enable_timing=True),
-            torch.Event("cuda", enable_timing=True),
+            torch.cuda.Event(enable_timing=True),
+            torch.cuda.Event(enable_timing=True),
         )
         start.record()
         for _ in range(replays):

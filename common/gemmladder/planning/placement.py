@@ -27,9 +27,11 @@ def place(
     """The placements of A, B, C and D."""
     tile_m, tile_n, tile_k = access.whole_tiles
 
-    def anywhere(matrix: Matrix, forms: tuple[Form, ...], tile: tuple[int, int]) -> Placement:
-        in_place = _in_place(matrix, forms, tile, access.whole_vectors)
-        return in_place or _copy(matrix, forms, tile, access.whole_vectors)
+    def anywhere(
+        matrix: Matrix, forms: tuple[Form, ...], tile: tuple[int, int], whole_vectors: bool
+    ) -> Placement:
+        in_place = _in_place(matrix, forms, tile, whole_vectors)
+        return in_place or _copy(matrix, forms, tile, whole_vectors)
 
     def addend(c: Matrix) -> Placement:
         return (
@@ -39,10 +41,11 @@ def place(
         )
 
     return (
-        anywhere(problem.a, access.a, (tile_m, tile_k)),
-        anywhere(problem.b, access.b, (tile_n, tile_k)),
+        anywhere(problem.a, access.a, (tile_m, tile_k), access.whole_vectors),
+        anywhere(problem.b, access.b, (tile_n, tile_k), access.whole_vectors),
         addend(problem.c) if problem.c else None,
-        anywhere(problem.d, access.d, (tile_m, tile_n)),
+        # Even a TMA store writes whole vectors, and so past a row that ends inside one.
+        anywhere(problem.d, access.d, (tile_m, tile_n), Form.ROW_MAJOR in access.d),
     )
 
 

@@ -4,6 +4,7 @@ from gemmladder import catalog
 from gemmladder.catalog import Source
 from gemmladder.errors import ArgumentError, DeviceError
 from gemmladder.lesson import Form
+from gemmladder.planning import cost, menu
 from gemmladder.planning.device import Device
 from gemmladder.planning.placement import Placement, place, round_up
 from gemmladder.planning.plan import Plan
@@ -38,14 +39,19 @@ def runnable(device: Device, dtype: str) -> list[str]:
 
 
 def _choose(problem: Problem, device: Device, kernel: str | Source | None) -> Source:
-    dtype = problem.a.dtype
-    if kernel is None:
-        return catalog.source("04-vectorized-copy" if dtype == "float32" else "09-pipelining")
-    if not isinstance(kernel, str | Source):
+    if not isinstance(kernel, str | Source | None):
         raise ArgumentError(f"kernel must be a lesson's folder name, not {kernel!r}")
-    source = catalog.source(kernel) if isinstance(kernel, str) else kernel
-    _check_fit(source, device, dtype)
-    return source
+    if kernel is None:
+        choices = menu.choices(problem, device)
+    else:
+        source = catalog.source(kernel) if isinstance(kernel, str) else kernel
+        _check_fit(source, device, problem.a.dtype)
+        choices = menu.choices(problem, device, source.name) if isinstance(kernel, str) else []
+        if not choices:
+            return source
+    if len(choices) == 1:
+        return choices[0].source
+    return min(choices, key=lambda choice: cost.estimate(problem, device, choice)).source
 
 
 def _check_fit(source: Source, device: Device, dtype: str) -> None:

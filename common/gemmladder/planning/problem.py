@@ -43,6 +43,12 @@ class Matrix:
         )
         return (last + 1) * self.itemsize if all(self.shape) else 0
 
+    @property
+    def distinct_bytes(self) -> int:
+        """The bytes of its elements, with a broadcast one counted once."""
+        modes = zip(self.shape, self.strides, strict=True)
+        return self.itemsize * math.prod(extent for extent, step in modes if step)
+
     def transposed(self) -> "Matrix":
         (rows, columns, batch), (down, across, deep) = self.shape, self.strides
         return replace(self, shape=(columns, rows, batch), strides=(across, down, deep))

@@ -1,0 +1,685 @@
+"""Lesson 13: keep one block on each SM for the whole product, and never let its tensor cores stop.
+
+In lesson 11 every tile pays for a cold start and an epilogue. Here a block works through many
+tiles, and its producer loads the next tile while the consumers finish this one. Around that idea:
+
+- scheduler.py orders the tiles so that their operands stay in L2;
+- the stages never drain, so the epilogue has small buffers of its own. Each warp writes its rows
+  piece by piece, and waits for no other warp;
+- the epilogue hides behind a main loop. With DEFER_STORES a result waits in registers and leaves
+  during the next tile; with PING_PONG one consumer multiplies while the other finishes its tile;
+- the two blocks of a cluster need the same tile of B, so each loads half and multicasts it;
+- dependent launch overlaps this kernel's set-up with the end of the kernel before it.
+
+It takes fp16 and bf16 in all four layouts, at any shape, on sm_90a, and writes a result of any
+strides. With fewer tiles than SMs it leaves the other SMs idle: that is lesson 14's problem.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync, warp, warpgroup
+from cutlass.tensor_utils import LayoutEnum
+from cutlass.utils import hopper_helpers
+
+from gemmladder.epilogue import Epilogue, gather, is_row_bias, is_row_major
+from gemmladder.kernels.scheduler import Schedule, count_workers, make_schedule, tile_at
+from gemmladder.lesson import (
+    ANY_STRIDES,
+    EITHER_MAJOR,
+    HALF_TYPES,
+    HOPPER,
+    ROW_MAJOR,
+    Access,
+    Lesson,
+    require,
+)
+
+TILE_M = 128
+TILE_N = 256
+TILE_K = 64
+MAX_STAGES = 8  # as many as fit beside the epilogue's buffers, up to this
+PING_PONG = False  # whether each of the two consumers takes a tile of its own, or both share one
+DEFER_STORES = True  # applies where a 16-bit result fits in registers beside the accumulator
+ADDEND_SLOTS = 2  # pieces of C in flight for each warp
+ZIGZAG = True  # run K backwards in every other tile, to start on the part of A that is still in L2
+DEPENDENT_LAUNCH = True
+CLUSTER = 2  # blocks above one another, which share their tile of B
+BAND = 16  # the height of the scheduler's bands, in tiles
+SMS = 132  # the library passes the GPU's own count
+FEWEST = 1
+EVICT = 1
+
+MMA_WARPS = 8
+THREADS = 32 * MMA_WARPS + 128  # registers are traded by whole warpgroups, so the producer gets one
+TEAMS = 2 if PING_PONG else 1  # a team is the consumers that work on one tile
+TEAM_WARPS = MMA_WARPS // TEAMS
+STRIPS = TILE_M // (16 * TEAM_WARPS)  # of 16 rows each, in one warp's accumulator
+ACC_REGISTERS = STRIPS * TILE_N // 2
+STAGE_BYTES = 2 * (TILE_M + TILE_N) * TILE_K
+BUFFER_BYTES = 226 * 1024  # of a block's 227 KB; the rest is for the barriers
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232  # 128 * 40 + 256 * 232 fit an SM's 65,536
+
+require(
+    TILE_M in range(16 * TEAM_WARPS, 257, 16 * TEAM_WARPS),
+    f"TILE_M must be a multiple of {16 * TEAM_WARPS}, 16 rows for each warp of a team, up to 256",
+)
+require(TILE_N in range(32, 257, 32), "TILE_N must be a multiple of 32, up to WGMMA's 256")
+require(TILE_K in range(16, 257, 16), "TILE_K must be a multiple of WGMMA's 16, up to TMA's 256")
+require(ACC_REGISTERS <= 192, "the tile's accumulator does not fit in a team's registers")
+require(MAX_STAGES >= 2, "MAX_STAGES must be at least 2: a stage is freed once the next is in use")
+require(ADDEND_SLOTS >= 1, "ADDEND_SLOTS must be at least 1")
+require(CLUSTER in (1, 2), "CLUSTER must be 1 or 2: a tile of B is loaded whole or in halves")
+require(min(BAND, SMS) >= CLUSTER, "BAND and SMS must each hold at least one cluster")
+
+
+Bias = tuple[cutlass.Numeric, ...]  # a tile's row bias: lane j holds column j of every 32
+
+
+class Buffers(NamedTuple):
+    """How shared memory is divided, which depends on the types of C and D."""
+
+    stages: int
+    piece_n: int  # a piece is 16 rows by this many columns
+    out_slots: int  # pieces of D that each warp has room for
+
+
+class Shared(NamedTuple):
+    """The block's shared memory, with the calling warp's part of the epilogue's."""
+
+    sA: cute.Tensor  # (TILE_M, TILE_K, stages)
+    sB: cute.Tensor  # (TILE_N, TILE_K, stages)
+    sC: cute.Tensor | None  # (16, piece_n, ADDEND_SLOTS)
+    sD: cute.Tensor  # (16, piece_n, out_slots)
+    full: cute.Pointer  # a barrier for each stage: its tiles have arrived
+    empty: cute.Pointer  # a barrier for each stage: the whole cluster has read its tiles
+    addend_full: cute.Pointer  # a barrier for each of this warp's slots of C
+
+
+class Ring(NamedTuple):
+    """A warp's place in the ring of stages, which it carries from tile to tile."""
+
+    stage: Int32
+    phase: Int32
+    previous: Int32  # the stage before
+
+
+class Inputs(NamedTuple):
+    """What the producer loads."""
+
+    a: cpasync.TmaInfo
+    b: cpasync.TmaInfo
+    half_b: cpasync.TmaInfo  # the same matrix, in half tiles that are multicast
+
+
+class Output(NamedTuple):
+    """What the epilogue works on. `c` and `d` are None where TMA cannot describe the matrix."""
+
+    mC: cute.Tensor | None
+    mD: cute.Tensor
+    c: cpasync.TmaInfo | None
+    d: cpasync.TmaInfo | None
+    epilogue: Epilogue
+
+
+def divide_shared_memory(mC: cute.Tensor | None, mD: cute.Tensor) -> Buffers:
+    """Give the epilogue its minimum, the stages all they can use, and D's slots the rest."""
+    c_bytes = mC.element_type.width // 8 if is_row_major(mC) else 0
+    d_bytes = mD.element_type.width // 8
+    piece_n = 64 if TILE_N % 64 == 0 and max(c_bytes, d_bytes) == 2 else 32  # 128 bytes at most
+    c_slot, d_slot = (MMA_WARPS * 16 * piece_n * size for size in (c_bytes, d_bytes))
+    room = BUFFER_BYTES - ADDEND_SLOTS * c_slot
+    stages = min((room - 2 * d_slot) // STAGE_BYTES, MAX_STAGES)
+    require(stages >= 2, "two stages must fit in shared memory: use a smaller tile")
+    out_slots = min((room - stages * STAGE_BYTES) // d_slot, STRIPS * TILE_N // piece_n)
+    return Buffers(stages, piece_n, out_slots)
+
+
+def count_tiles(shape: cute.Shape, cluster: Int32) -> cute.Shape:
+    """The clusters' tiles along M, along N and along the batch."""
+    return cute.ceil_div(shape, (cluster * TILE_M, TILE_N, 1))
+
+
+def my_tile(schedule: Schedule, position: Int32) -> cute.Coord:
+    """This block's part of the cluster's tile at `position`. It may lie past the edge."""
+    row, column, batch = tile_at(schedule, position)
+    return row * cute.arch.cluster_size() + cute.arch.block_idx_in_cluster(), column, batch
+
+
+def allocate(inputs: Inputs, output: Output) -> Shared:
+    """The stages never drain, so C and D get buffers beside them."""
+    stages, piece_n, out_slots = divide_shared_memory(output.mC, output.mD)
+    allocator = cutlass.memory.SmemAllocator()
+    warp_idx = cute.arch.warp_idx()
+
+    def tensor(dtype: type[cutlass.Numeric], layout: cute.ComposedLayout) -> cute.Tensor:
+        return allocator.allocate_tensor(dtype, layout.outer, 1024, swizzle=layout.inner)
+
+    def my_slots(mX: cute.Tensor, slots: int) -> cute.Tensor:
+        shape = (16, piece_n, slots, MMA_WARPS)
+        layout = make_smem_layout(mX.element_type, LayoutEnum.ROW_MAJOR, shape)
+        return tensor(mX.element_type, layout)[None, None, None, warp_idx]
+
+    sA, sB = (tensor(tma.atom.value_type, tma.smem_layout) for tma in (inputs.a, inputs.b))
+    sC = my_slots(output.mC, ADDEND_SLOTS) if output.c is not None else None
+    sD = my_slots(output.mD, out_slots)
+    full, empty = allocator.allocate_array(Int64, stages), allocator.allocate_array(Int64, stages)
+    addend_full = allocator.allocate_array(Int64, MMA_WARPS * ADDEND_SLOTS)
+    return Shared(sA, sB, sC, sD, full, empty, addend_full + warp_idx * ADDEND_SLOTS)
+
+
+@cute.jit
+def init_barriers(shared: Shared) -> None:
+    thread, _, _ = cute.arch.thread_idx()
+    if thread == 32 * MMA_WARPS:
+        for stage in cutlass.range_constexpr(count_stages(shared)):
+            cute.arch.mbarrier_init(shared.full + stage, 1)
+            cute.arch.mbarrier_init(shared.empty + stage, TEAM_WARPS * cute.arch.cluster_size())
+    if cutlass.const_expr(shared.sC is not None):
+        if thread < 32 * MMA_WARPS and thread % 32 == 0:
+            for slot in cutlass.range_constexpr(ADDEND_SLOTS):
+                cute.arch.mbarrier_init(shared.addend_full + slot, 1)
+    cute.arch.mbarrier_init_fence()
+    cute.arch.sync_threads()  # nobody may use a barrier before it exists
+    if cute.arch.cluster_size() > 1:  # and the other block uses ours
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+
+
+def count_stages(shared: Shared) -> int:
+    return int(cute.size(shared.sA, mode=[2]))
+
+
+def advance(shared: Shared, ring: Ring) -> Ring:
+    """The next stage. The phase flips with each lap."""
+    wraps = ring.stage == count_stages(shared) - 1
+    return Ring(
+        Int32(cutlass.select_(wraps, Int32(0), ring.stage + 1)),
+        ring.phase ^ Int32(wraps),
+        ring.stage,
+    )
+
+
+def skip(shared: Shared, ring: Ring, k_tiles: Int32) -> Ring:
+    """Past the stages of the other team's tile."""
+    ahead, stages = ring.stage + k_tiles, count_stages(shared)
+    return Ring(ahead % stages, ring.phase ^ (ahead // stages & 1), ring.previous)
+
+
+def tma_partition(
+    tma: cpasync.TmaInfo, sX: cute.Tensor, gX: cute.Tensor, share: Int32 = 0, shares: int = 1
+) -> tuple[cute.Tensor, cute.Tensor]:
+    """Fold each tile's two modes into one, of which a single `cute.copy` moves one share."""
+    sX, gX = cute.group_modes(sX, 0, 2), cute.group_modes(gX, 0, 2)
+    tXsX, tXgX = cpasync.tma_partition(tma.atom, share, cute.make_layout(shares), sX, gX)
+    return tXsX, tXgX
+
+
+def l2_policy(read_once: cutlass.Boolean) -> Int64:
+    """What nobody will read again should leave L2 first, and not push out the other operand."""
+    first, normal = (
+        cute.arch.inline_ptx(
+            f"createpolicy.fractional.L2::{kind}.b64 {{$w0}}, 1.0;", write_only_types=[Int64]
+        )
+        for kind in ("evict_first", "evict_normal")
+    )
+    return Int64(cutlass.select_(read_once, first, normal))
+
+
+@cute.jit
+def produce(inputs: Inputs, shared: Shared, schedule: Schedule, k_tiles: Int32, evict) -> None:
+    """Keep every stage loading, from one tile into the next. One warp runs this."""
+    a, b, half_b = inputs
+    first, stride = cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0]
+    paired = cute.arch.cluster_size() > 1
+    a_policy = l2_policy((schedule.columns == 1) & (evict == 1) | (evict == 2))
+    b_policy = l2_policy((schedule.rows == 1) & (evict == 1) | (evict >= 2))
+    ring = Ring(Int32(0), Int32(1), Int32(0))  # a new barrier counts phase 1 as over: no first wait
+    backwards = cutlass.Boolean(False)
+
+    for position in range(first, schedule.positions, stride):
+        tile_m, tile_n, batch = my_tile(schedule, position)
+        gA = cute.local_tile(a.tma_tensor, (TILE_M, TILE_K), (tile_m, None, batch))
+        gB = cute.local_tile(b.tma_tensor, (TILE_N, TILE_K), (tile_n, None, batch))
+        tAsA, tAgA = tma_partition(a, shared.sA, gA)  # (TMA, stages), (TMA, k_tiles)
+        tBsB, tBgB = tma_partition(b, shared.sB, gB)
+        tHsB, tHgB = tma_partition(half_b, shared.sB, gB, cute.arch.block_idx_in_cluster(), 2)
+        wait_for_previous_kernel()
+
+        for step in cutlass.range(k_tiles, unroll=1):
+            k_tile = cutlass.select_(backwards, k_tiles - 1 - step, step)
+            stage, full = ring.stage, shared.full + ring.stage
+            cute.arch.mbarrier_wait(shared.empty + stage, ring.phase)
+            with cute.arch.elect_one():  # these bytes include the half that the other block sends
+                cute.arch.mbarrier_arrive_and_expect_tx(full, STAGE_BYTES)
+            cute.copy(
+                a.atom,
+                tAgA[None, k_tile],
+                tAsA[None, stage],
+                tma_bar_ptr=full,
+                cache_policy=a_policy,
+            )
+            if paired:
+                cute.copy(
+                    half_b.atom, tHgB[None, k_tile], tHsB[None, stage],
+                    tma_bar_ptr=full, cache_policy=b_policy, mcast_mask=cutlass.Int16(0b11),
+                )  # fmt: skip
+            else:
+                cute.copy(
+                    b.atom,
+                    tBgB[None, k_tile],
+                    tBsB[None, stage],
+                    tma_bar_ptr=full,
+                    cache_policy=b_policy,
+                )
+            ring = advance(shared, ring)
+        backwards ^= cutlass.Boolean(ZIGZAG)
+
+    if paired:  # the other block still arrives on our barriers, so we must not leave before it has
+        for _ in cutlass.range(count_stages(shared), unroll=1):
+            cute.arch.mbarrier_wait(shared.empty + ring.stage, ring.phase)
+            ring = advance(shared, ring)
+
+
+def wait_for_previous_kernel() -> None:
+    """Comes before any access to global memory, which the previous kernel may still be using."""
+    if DEPENDENT_LAUNCH:
+        cute.arch.griddepcontrol_wait()
+
+
+def let_next_kernel_start() -> None:
+    """Its blocks start as soon as there is room for them, and run up to their own wait."""
+    if DEPENDENT_LAUNCH:
+        cute.arch.griddepcontrol_launch_dependents()
+
+
+@cute.jit
+def release(shared: Shared, stage: Int32) -> None:
+    """Tell the producer of each block in the cluster that this warp has read the stage."""
+    lane = cute.arch.thread_idx()[0] % 32
+    if lane < cute.arch.cluster_size():
+        cute.arch.mbarrier_arrive(shared.empty + stage, peer_cta_rank_in_cluster=lane)
+
+
+@cute.jit
+def multiply(
+    tiled_mma: cute.TiledMma, acc: cute.Tensor, shared: Shared, ring: Ring, begin: Int32, end: Int32
+) -> Ring:
+    """Steps `begin` to `end` of a tile's main loop. The last is still running when this returns."""
+    # WGMMA reads shared memory itself: a "fragment" of A or B is a descriptor, the same for the
+    # whole warpgroup.
+    thr_mma = tiled_mma.get_slice(cute.arch.warp_idx() % TEAM_WARPS // 4 * 128)
+    tCrA = tiled_mma.make_fragment_A(thr_mma.partition_A(shared.sA))  # (MMA, MMA_M, MMA_K, stages)
+    tCrB = tiled_mma.make_fragment_B(thr_mma.partition_B(shared.sB))  # (MMA, MMA_N, MMA_K, stages)
+
+    for step in cutlass.range(begin, end, unroll=1):
+        cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
+        warpgroup.fence()  # WGMMA must not overtake the epilogue's reads of its accumulator
+        mma = cute.make_mma_atom(tiled_mma.op)
+        mma.set(warpgroup.Field.ACCUMULATE, step > 0)  # a tile's first WGMMA overwrites
+        for k_block in cutlass.range_constexpr(TILE_K // 16):
+            block = (None, None, k_block, ring.stage)
+            cute.gemm(mma, acc, tCrA[block], tCrB[block], acc)
+            mma.set(warpgroup.Field.ACCUMULATE, True)
+        warpgroup.commit_group()
+        warpgroup.wait_group(1)  # this k-tile keeps running; the one before it is done
+        if step > 0:
+            release(shared, ring.previous)
+        ring = advance(shared, ring)
+    return ring
+
+
+def make_warp_mma() -> cute.TiledMma:
+    """Never issued. A warp holds its 16 rows of WGMMA's result as it would hold `mma.sync`'s."""
+    op = warp.MmaF16BF16Op(cutlass.Float16, Float32, (16, 8, 16))
+    return cute.make_tiled_mma(op, permutation_mnk=(16, 16, 16))
+
+
+def in_chunks(tCxX: cute.Tensor) -> cute.Tensor:
+    """A thread's values as (8, 2, chunks): a chunk is 32 columns wide, in two halves of 16."""
+    return cute.composition(tCxX, cute.make_layout((8, 2, cute.size(tCxX) // 16)))
+
+
+def my_chunks(piece: cute.Tensor) -> cute.Tensor:
+    """This thread's values of a piece."""
+    return in_chunks(make_warp_mma().get_slice(cute.arch.lane_idx()).partition_C(piece))
+
+
+def swizzled_by_offset(slot: cute.Tensor) -> cute.Tensor:
+    """The same slot, with the swizzle moved from its pointer into its layout.
+
+    A thread's offsets are then the same in every slot, and need only a few registers between them.
+    """
+    dtype = slot.element_type
+    layout = make_smem_layout(dtype, LayoutEnum.ROW_MAJOR, (16, cute.size(slot, mode=[1])))
+    swizzle = cute.make_swizzle(
+        layout.inner.num_bits, 3 if dtype.width == 16 else 2, 3
+    )  # in elements
+    pointer = cute.recast_ptr(slot.iterator, dtype=dtype)
+    return cute.make_tensor(pointer, cute.make_composed_layout(swizzle, 0, layout.outer))
+
+
+def count_pieces(shared: Shared) -> int:
+    """The pieces that one warp writes for each tile."""
+    return int(STRIPS * TILE_N // cute.size(shared.sD, mode=[1]))
+
+
+def piece_of(mX: cute.Tensor, shared: Shared, tile: cute.Coord, piece: int) -> cute.Tensor:
+    """The part of an (M, N, L) tensor that is this warp's `piece`-th of `tile`."""
+    piece_n = cute.size(shared.sD, mode=[1])
+    strip, column = divmod(piece, TILE_N // piece_n)
+    row = strip * TEAM_WARPS + cute.arch.warp_idx() % TEAM_WARPS
+    return cute.local_tile(
+        cute.local_tile(mX, (TILE_M, TILE_N), tile), (16, piece_n), (row, column)
+    )
+
+
+def row_parity() -> Int32:
+    """1 in the threads that hold odd rows of the accumulator, else 0."""
+    return cute.arch.lane_idx() // 4 % 2
+
+
+def swap_halves_in_odd_rows(tCrX: cute.Tensor) -> None:
+    """Lets an fp32 chunk move between registers and shared memory with no bank conflict.
+
+    A half-warp moves 32 bytes in each of four rows, and the swizzle sends rows 0 and 1 to the same
+    banks, as it does rows 2 and 3. So the odd rows take the chunk's halves in the opposite order.
+    """
+    first, second = tCrX[None, 0].load(), tCrX[None, 1].load()
+    odd = cute.full_like(first, row_parity() == 1, cutlass.Boolean)
+    tCrX[None, 0].store(cute.where(odd, second, first))
+    tCrX[None, 1].store(cute.where(odd, first, second))
+
+
+@cute.jit
+def load_addend(
+    c: cpasync.TmaInfo, shared: Shared, tile: cute.Coord, piece: cutlass.Constexpr[int]
+) -> None:
+    """Start loading a piece of C into its slot."""
+    slot = piece % ADDEND_SLOTS
+    sC, full = shared.sC[None, None, slot], shared.addend_full + slot
+    tCsC, tCgC = tma_partition(c, sC, piece_of(c.tma_tensor, shared, tile, piece))
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive_and_expect_tx(
+            full, cute.size_in_bytes(sC.element_type, sC.layout)
+        )
+    cute.copy(c.atom, tCgC, tCsC, tma_bar_ptr=full)
+
+
+def prefetch_addend(output: Output, shared: Shared, tile: cute.Coord) -> Bias | None:
+    """Start fetching C before the main loop, which hides the wait.
+
+    The first pieces of a full C go to their slots. A row bias is returned in registers.
+    """
+    if output.c is not None:
+        for piece in range(min(ADDEND_SLOTS, count_pieces(shared))):
+            load_addend(output.c, shared, tile, piece)
+    if is_row_bias(output.mC):
+        cD = cute.local_tile(cute.make_identity_tensor(output.mD.shape), (TILE_M, TILE_N), tile)
+        values = gather(output.mC, cute.logical_divide(cD[0, None], 32)[cute.arch.lane_idx(), None])
+        return tuple(values[chunk] for chunk in range(TILE_N // 32))
+    return None
+
+
+def read_addend(tCsC: cute.Tensor) -> cute.TensorSSA:
+    """One chunk of C, from shared memory."""
+    tCrC = cute.make_rmem_tensor((8, 2), tCsC.element_type)
+    if tCsC.element_type.width == 32:
+        for half in range(2):
+            cute.autovec_copy(tCsC[None, half ^ row_parity()], tCrC[None, half])
+        swap_halves_in_odd_rows(tCrC)
+    else:
+        cute.autovec_copy(tCsC, tCrC)
+    return tCrC.load()
+
+
+def spread_bias(value: cutlass.Numeric) -> cute.TensorSSA:
+    """One chunk of a row bias, from the lanes that hold its columns."""
+    tCrC = cute.make_rmem_tensor((2, 2, 4), Float32)  # of every 8 columns, 2 neighbours in 2 rows
+    for group, i in itertools.product(range(4), range(2)):
+        column = 8 * group + 2 * (cute.arch.lane_idx() % 4) + i
+        tCrC[i, None, group].fill(cute.arch.shuffle_sync(value.to(Float32), column))
+    return tCrC.load()
+
+
+def apply_epilogue(
+    acc: cute.Tensor, tCrD: cute.Tensor, bias: Bias | None, output: Output,
+    shared: Shared, tile: cute.Coord, piece: int, tiles_done: Int32,
+) -> None:  # fmt: skip
+    """Turn a piece of the product into that piece of the result, in `tCrD`."""
+    tCcD = my_chunks(piece_of(cute.make_identity_tensor(output.mD.shape), shared, tile, piece))
+    chunks = cute.size(tCcD, mode=[2])
+    if output.c is not None:
+        use, slot = divmod(piece, ADDEND_SLOTS)
+        uses_per_tile = len(range(slot, count_pieces(shared), ADDEND_SLOTS))
+        cute.arch.mbarrier_wait(shared.addend_full + slot, (tiles_done * uses_per_tile + use) & 1)
+        tCsC = my_chunks(swizzled_by_offset(shared.sC[None, None, slot]))
+
+    for i, chunk in enumerate(range(piece * chunks, (piece + 1) * chunks)):
+        if output.c is not None:
+            addend = read_addend(tCsC[None, None, i])
+        elif bias is not None:
+            addend = spread_bias(bias[chunk % (TILE_N // 32)])
+        else:
+            addend = gather(output.mC, tCcD[None, None, i])  # any other addend, or nothing
+        result = output.epilogue(in_chunks(acc)[None, None, chunk].load(), addend)
+        tCrD[None, None, i, piece].store(result.to(tCrD.element_type).reshape((8, 2)))
+
+
+def stage_result(tCrD: cute.Tensor, sD: cute.Tensor) -> None:
+    """A piece, from registers to its slot."""
+    if sD.element_type.width == 32:
+        swap_halves_in_odd_rows(tCrD[None, None, 0])
+        for half in range(2):
+            cute.autovec_copy(tCrD[None, half, 0], my_chunks(sD)[None, half ^ row_parity(), 0])
+    else:
+        stmatrix = cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), sD.element_type)
+        thr_copy = cute.make_tiled_copy_C(stmatrix, make_warp_mma()).get_slice(cute.arch.lane_idx())
+        cute.copy(stmatrix, tCrD, in_chunks(thr_copy.partition_D(sD)))
+
+
+@cute.jit
+def store_by_rows(sD: cute.Tensor, mD: cute.Tensor, corner: cute.Coord) -> None:
+    """Write a piece that TMA cannot: the warp takes a row at a time, so its stores coalesce."""
+    first_row, first_column, batch = corner
+    rows = cutlass.min(16, mD.shape[0] - first_row)
+    for chunk in cutlass.range_constexpr(cute.size(sD, mode=[1]) // 32):
+        column = 32 * chunk + cute.arch.lane_idx()
+        gD = cute.domain_offset((first_row,), mD[None, first_column + column, batch])
+        values = cute.make_rmem_tensor(16, sD.element_type)
+        cute.basic_copy(sD[None, column], values)
+        if first_column + column < mD.shape[1]:
+            for row in cutlass.range_constexpr(16):
+                if row < rows:
+                    gD[row] = values[row]
+
+
+def store_result(
+    tCrD: cute.Tensor, output: Output, shared: Shared, tile: cute.Coord, piece: int
+) -> None:
+    """Registers to a slot, then the slot to global memory."""
+    slots = cute.size(shared.sD, mode=[2])
+    sD = shared.sD[None, None, piece % slots]
+    if output.d is not None and (
+        piece == 0 or piece >= slots
+    ):  # TMA may still be reading this slot
+        cute.arch.cp_async_bulk_wait_group(slots - 1 if piece else 0, read=True)
+    cute.arch.sync_warp()
+    stage_result(tCrD[None, None, None, piece], swizzled_by_offset(sD))
+
+    if output.d is not None:
+        cute.arch.fence_proxy("async.shared", space="cta")  # TMA must see this thread's writes
+        cute.arch.sync_warp()  # and the other lanes'
+        tDsD, tDgD = tma_partition(output.d, sD, piece_of(output.d.tma_tensor, shared, tile, piece))
+        cute.copy(output.d.atom, tDsD, tDgD)  # drops whatever lies past the edge
+        cute.arch.cp_async_bulk_commit_group()
+    else:
+        cute.arch.sync_warp()
+        cD = piece_of(cute.make_identity_tensor(output.mD.shape), shared, tile, piece)
+        store_by_rows(swizzled_by_offset(sD), output.mD, cD[0])
+
+
+def write_tile(
+    acc: cute.Tensor, tCrD: cute.Tensor, bias: Bias | None, output: Output,
+    shared: Shared, tile: cute.Coord, tiles_done: Int32,
+) -> None:  # fmt: skip
+    """One warp's whole epilogue, with nothing deferred."""
+    for piece in range(count_pieces(shared)):
+        apply_epilogue(acc, tCrD, bias, output, shared, tile, piece, tiles_done)
+        store_result(tCrD, output, shared, tile, piece)
+        if output.c is not None and piece + ADDEND_SLOTS < count_pieces(shared):
+            load_addend(output.c, shared, tile, piece + ADDEND_SLOTS)  # into the slot just read
+
+
+def can_defer(output: Output) -> bool:
+    """A deferred result needs half as many registers again, and leaves few for an addend."""
+    light = output.mC is None or is_row_bias(output.mC)
+    fits = output.mD.element_type.width == 16 and ACC_REGISTERS <= 128
+    return DEFER_STORES and not PING_PONG and output.d is not None and light and fits
+
+
+@cute.jit
+def consume(
+    tiled_mma: cute.TiledMma, output: Output, shared: Shared, schedule: Schedule, k_tiles: Int32
+) -> None:
+    """Multiply and write this team's tiles: all of the block's, or every other one."""
+    team = cute.arch.warp_idx() // TEAM_WARPS if PING_PONG else 0
+    first, stride = cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0]
+    pieces, chunks = count_pieces(shared), cute.size(shared.sD, mode=[1]) // 32
+    acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, TILE_N)), Float32)
+    tCrD = cute.make_rmem_tensor((8, 2, chunks, pieces), output.mD.element_type)
+    ring, tiles_done = Ring(Int32(0), Int32(0), Int32(0)), Int32(0)
+    wait_for_previous_kernel()
+
+    for position in range(first + team * stride, schedule.positions, TEAMS * stride):
+        tile = my_tile(schedule, position)
+        follows, precedes = position > first, position + stride < schedule.positions
+        bias = prefetch_addend(output, shared, tile)
+
+        step = Int32(0)
+        if cutlass.const_expr(PING_PONG):
+            if follows:  # wait for the other team to hand over the tensor cores
+                ring = skip(shared, ring, k_tiles)
+                cute.arch.barrier(barrier_id=1 + team, number_of_threads=32 * MMA_WARPS)
+        elif cutlass.const_expr(can_defer(output)):
+            if follows:  # the last tile's result leaves, a piece for every two k-tiles
+                for piece in cutlass.range_constexpr(pieces):
+                    end = cutlass.min(step + 2, k_tiles)
+                    ring, step = multiply(tiled_mma, acc, shared, ring, step, end), end
+                    store_result(tCrD, output, shared, my_tile(schedule, position - stride), piece)
+        ring = multiply(tiled_mma, acc, shared, ring, step, k_tiles)
+        if cutlass.const_expr(PING_PONG):
+            if precedes:
+                cute.arch.barrier_arrive(barrier_id=2 - team, number_of_threads=32 * MMA_WARPS)
+        warpgroup.wait_group(0)
+        release(shared, ring.previous)
+
+        if cutlass.const_expr(can_defer(output)) and precedes:
+            for piece in cutlass.range_constexpr(pieces):
+                apply_epilogue(acc, tCrD, bias, output, shared, tile, piece, tiles_done)
+        else:
+            write_tile(acc, tCrD, bias, output, shared, tile, tiles_done)
+        tiles_done += 1
+    cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive TMA's reads
+
+
+@cute.kernel
+def kernel(
+    inputs: Inputs, output: Output, tiled_mma: cute.TiledMma, schedule: Schedule, evict: Int32
+) -> None:
+    warp_idx = cute.arch.warp_idx()
+    if warp_idx == 0:
+        prefetch_descriptors(*inputs, output.c, output.d)
+    k_tiles = cute.ceil_div(inputs.a.tma_tensor.shape[1], TILE_K)
+    shared = allocate(inputs, output)
+    init_barriers(shared)
+    let_next_kernel_start()
+
+    if warp_idx >= MMA_WARPS:
+        cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+        if warp_idx == MMA_WARPS:
+            produce(inputs, shared, schedule, k_tiles, evict)
+    else:
+        cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+        consume(tiled_mma, output, shared, schedule, k_tiles)
+
+
+def prefetch_descriptors(*tmas: cpasync.TmaInfo | None) -> None:
+    """Descriptors are this launch's own arguments, so they may be read before the wait."""
+    for tma in tmas:
+        if tma is not None:
+            cpasync.prefetch_descriptor(tma.atom)
+
+
+def make_smem_layout(
+    dtype: type[cutlass.Numeric], major: LayoutEnum, shape: tuple[int, ...]
+) -> cute.ComposedLayout:
+    """Tiles of `shape[:2]`, with the widest swizzle that divides them."""
+    contiguous = 1 if major == LayoutEnum.ROW_MAJOR else 0
+    swizzle = hopper_helpers.get_smem_layout_atom(major, dtype, shape[contiguous])
+    order = (1 - contiguous, contiguous, *range(2, len(shape)))
+    return cute.tile_to_shape(warpgroup.make_smem_layout_atom(swizzle, dtype), shape, order)
+
+
+def make_tma(
+    op: cute.atom.CopyOp, mX: cute.Tensor, shape: tuple[int, ...], shares: int = 1
+) -> cpasync.TmaInfo:
+    """Describe `mX` to TMA, in tiles of `shape[:2]` that `shares` blocks load together."""
+    layout = make_smem_layout(mX.element_type, LayoutEnum.from_tensor(mX), shape)
+    return cpasync.make_tiled_tma_atom(op, mX, layout, shape[:2], shares)
+
+
+def make_tiled_mma(mA: cute.Tensor, mB: cute.Tensor) -> cute.TiledMma:
+    """A team's warpgroups stacked along M, each issuing a 64 x TILE_N x 16 WGMMA."""
+    majors = (LayoutEnum.from_tensor(mX).sm90_mma_major_mode() for mX in (mA, mB))
+    op = warpgroup.MmaF16BF16Op(
+        mA.element_type, Float32, (64, TILE_N, 16), warpgroup.OperandSource.SMEM, *majors
+    )
+    return cute.make_tiled_mma(op, (TEAM_WARPS // 4, 1, 1))
+
+
+@cute.jit
+def launch(
+    mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
+    epilogue: Epilogue, stream: CUstream, cluster: Int32, band: Int32, sms: Int32, fewest: Int32, evict: Int32,
+) -> None:  # fmt: skip
+    stages, piece_n, _ = divide_shared_memory(mC, mD)
+    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
+    multicast = cpasync.CopyBulkTensorTileG2SMulticastOp()
+    a = make_tma(load, mA, (TILE_M, TILE_K, stages))
+    b = make_tma(load, mB, (TILE_N, TILE_K, stages))
+    half_b = make_tma(multicast, mB, (TILE_N, TILE_K, stages), shares=2)
+    c = make_tma(load, mC, (16, piece_n)) if cutlass.const_expr(is_row_major(mC)) else None
+    d = make_tma(store, mD, (16, piece_n)) if cutlass.const_expr(is_row_major(mD)) else None
+    inputs, output = Inputs(a, b, half_b), Output(mC, mD, c, d, epilogue)
+    schedule = make_schedule(count_tiles(mD.shape, cluster), band // cluster)
+    workers = cutlass.min(schedule.positions, sms // cluster)
+    if fewest == 1:
+        workers = count_workers(schedule.positions, sms // cluster)
+    kernel(inputs, output, make_tiled_mma(mA, mB), schedule, evict).launch(
+        grid=[workers * cluster],
+        block=[THREADS],
+        cluster=[cluster, 1, 1],
+        min_blocks_per_mp=1,  # without a register limit to start from, setmaxnreg is ignored
+        use_pdl=DEPENDENT_LAUNCH,
+        stream=stream,
+    )
+
+
+LESSON = Lesson(
+    idea="tile scheduling, multicast, an overlapped epilogue",
+    builds_on="11-warp-specialization",
+    targets=HOPPER,
+    dtypes=HALF_TYPES,
+    access=Access(a=EITHER_MAJOR, b=EITHER_MAJOR, c=ROW_MAJOR, d=ROW_MAJOR + ANY_STRIDES),
+    teaches=("UTMALDG", "HGMMA", "USETMAXREG", "UCGABAR_WAIT", "ACQBULK", "STSM", "UTMASTG"),
+    run_time=("CLUSTER", "BAND", "SMS", "FEWEST", "EVICT"),
+)
+
+if __name__ == "__main__":
+    from gemmladder.harness.script import main
+
+    main(__file__)

@@ -1,0 +1,513 @@
+"""Lesson 14: when there are too few tiles for the SMs, split K among them.
+
+A decoding step multiplies a few rows by a large weight. Its time is that of reading the weight, and
+only all the SMs together can read at the memory's speed. So
+
+- the operands trade places: the kernel computes D^T = B A^T, which puts the small M on the side of
+  WGMMA that can be as narrow as 16, instead of padding it to 64;
+- the SPLIT blocks of a cluster each take a part of K. Every warp then sends its partial sums to one
+  block of the cluster, through distributed shared memory, where they are added in a fixed order;
+- where a cluster is still too few blocks, SLICES clusters each write a partial result to a
+  workspace, and a second kernel adds those, also in a fixed order.
+
+No sum depends on timing, so results repeat bit for bit. It takes fp16 and bf16 in all four layouts,
+at any shape, on sm_90a, and writes a result of any strides. A block computes one tile, with no
+multicast, so large products belong to lesson 13.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync, warp, warpgroup
+from cutlass.tensor_utils import LayoutEnum
+from cutlass.utils import hopper_helpers
+
+from gemmladder.epilogue import Epilogue, gather, is_row_major
+from gemmladder.lesson import (
+    ANY_STRIDES,
+    EITHER_MAJOR,
+    HALF_TYPES,
+    HOPPER,
+    ROW_MAJOR,
+    Access,
+    Lesson,
+    require,
+)
+
+TILE_M = 16  # WGMMA's N
+TILE_N = 64  # WGMMA's M: one consumer warpgroup for every 64
+TILE_K = 128
+STAGES = 5
+DEPENDENT_LAUNCH = True
+SPLIT = 2  # blocks in a cluster
+SLICES = 1  # clusters for each tile
+EVICT = 1
+
+MMA_WARPS = TILE_N // 16  # each holds a strip of D^T: 16 x TILE_M
+THREADS = 32 * MMA_WARPS + 32
+STAGE_BYTES = 2 * (TILE_M + TILE_N) * TILE_K
+STRIP_BYTES = 4 * 16 * TILE_M
+MAX_SPLIT = 8  # the largest cluster that every Hopper GPU can launch
+INBOX_STRIPS = max(-(-MMA_WARPS // split) * split for split in range(1, MAX_SPLIT + 1))
+BUFFER_BYTES = max(STAGES * STAGE_BYTES, INBOX_STRIPS * STRIP_BYTES)
+LAG = 1 if TILE_M >= 128 else 0  # a narrow WGMMA is soon over, so wait for it and free its stage
+
+require(TILE_M in range(16, 257, 16), "TILE_M must be a multiple of 16, up to WGMMA's 256")
+require(TILE_N in (64, 128), "TILE_N must be 64 or 128: one or two warpgroups of 64 columns")
+require(TILE_K in range(16, 257, 16), "TILE_K must be a multiple of WGMMA's 16, up to TMA's 256")
+require(STAGES >= 2, "STAGES must be at least 2: a stage is freed once the next one is in use")
+require(1 <= SPLIT <= MAX_SPLIT, f"SPLIT is the size of a cluster: 1 to {MAX_SPLIT} blocks")
+require(1 <= SLICES <= 256, "SLICES must be 1 to 256")
+
+
+class Shared(NamedTuple):
+    """The block's shared memory."""
+
+    sA: cute.Tensor  # (TILE_M, TILE_K, STAGES)
+    sB: cute.Tensor  # (TILE_N, TILE_K, STAGES)
+    inbox: cute.Tensor  # (4, 32 lanes, TILE_M / 8, INBOX_STRIPS), over the drained stages
+    full: cute.Pointer  # a barrier for each stage: its tiles have arrived
+    empty: cute.Pointer  # a barrier for each stage: its tiles have been read
+    inbox_full: cute.Pointer  # a barrier for each warp: the other blocks' sums have arrived
+
+
+class Ring(NamedTuple):
+    """A warp's place in the ring of stages."""
+
+    stage: Int32
+    phase: Int32
+    previous: Int32  # the stage before
+
+
+class Work(NamedTuple):
+    """One block's part of the product."""
+
+    tile_m: Int32
+    tile_n: Int32
+    batch: Int32
+    out_batch: Int32  # each slice has a result of its own
+    part: Int32  # it takes k-tiles part, part + parts, and so on: with few k-tiles, perhaps none
+    parts: Int32
+    k_tiles: Int32  # of the whole K
+
+
+def count_tiles(shape: cute.Shape) -> cute.Shape:
+    """The tiles along M, along N and along the batch."""
+    return cute.ceil_div(shape, (TILE_M, TILE_N, 1))
+
+
+def find_work(shape: cute.Shape, k: Int32, split: Int32, slices: Int32) -> Work:
+    """A tile's blocks take its k-tiles in turn, so together they read long runs of each row."""
+    tile_m, tile_n, out_batch = cute.idx2crd(cute.arch.cluster_idx()[0], count_tiles(shape))
+    part = out_batch % slices * split + cute.arch.block_idx_in_cluster()
+    batch, k_tiles = out_batch // slices, cute.ceil_div(k, TILE_K)
+    return Work(tile_m, tile_n, batch, out_batch, part, slices * split, k_tiles)
+
+
+def advance(ring: Ring) -> Ring:
+    """The next stage. The phase flips with each lap."""
+    wraps = ring.stage == STAGES - 1
+    return Ring(
+        Int32(cutlass.select_(wraps, Int32(0), ring.stage + 1)),
+        ring.phase ^ Int32(wraps),
+        ring.stage,
+    )
+
+
+def allocate(a: cpasync.TmaInfo, b: cpasync.TmaInfo) -> Shared:
+    """One buffer holds A's and B's stages during the main loop, and the inbox after it."""
+    allocator = cutlass.memory.SmemAllocator()
+    buffer = allocator.allocate(BUFFER_BYTES, byte_alignment=1024)
+    barriers = allocator.allocate_array(Int64, 2 * STAGES + MMA_WARPS)
+
+    def view(tma: cpasync.TmaInfo, offset: int = 0) -> cute.Tensor:
+        dtype, layout = tma.atom.value_type, tma.smem_layout
+        return cute.make_tensor(cute.recast_ptr(buffer + offset, layout.inner, dtype), layout.outer)
+
+    sA, sB = view(a), view(b, offset=2 * TILE_M * TILE_K * STAGES)
+    # Sums travel in the order of the registers, 16 bytes a lane, so no access has a bank conflict.
+    inbox = cute.make_tensor(
+        cute.recast_ptr(buffer, dtype=Float32), (4, 32, TILE_M // 8, INBOX_STRIPS)
+    )
+    return Shared(sA, sB, inbox, barriers, barriers + STAGES, barriers + 2 * STAGES)
+
+
+@cute.jit
+def init_barriers(shared: Shared) -> None:
+    if cute.arch.thread_idx()[0] == 0:
+        for stage in cutlass.range_constexpr(STAGES):
+            cute.arch.mbarrier_init(shared.full + stage, 1)
+            cute.arch.mbarrier_init(shared.empty + stage, MMA_WARPS)
+        for warp_idx in cutlass.range_constexpr(MMA_WARPS):
+            cute.arch.mbarrier_init(shared.inbox_full + warp_idx, 1)
+        cute.arch.mbarrier_init_fence()
+    cute.arch.sync_threads()  # nobody may use a barrier before it exists
+
+
+def tma_partition(
+    tma: cpasync.TmaInfo, sX: cute.Tensor, gX: cute.Tensor
+) -> tuple[cute.Tensor, cute.Tensor]:
+    """Fold each tile's two modes into one, which a single `cute.copy` moves."""
+    sX, gX = cute.group_modes(sX, 0, 2), cute.group_modes(gX, 0, 2)
+    tXsX, tXgX = cpasync.tma_partition(tma.atom, 0, cute.make_layout(1), sX, gX)
+    return tXsX, tXgX
+
+
+def l2_policy(read_once: cutlass.Boolean) -> Int64:
+    """What nobody will read again should leave L2 first, and not push out the other operand."""
+    first, normal = (
+        cute.arch.inline_ptx(
+            f"createpolicy.fractional.L2::{kind}.b64 {{$w0}}, 1.0;", write_only_types=[Int64]
+        )
+        for kind in ("evict_first", "evict_normal")
+    )
+    return Int64(cutlass.select_(read_once, first, normal))
+
+
+@cute.jit
+def produce(a: cpasync.TmaInfo, b: cpasync.TmaInfo, shared: Shared, work: Work, evict) -> None:
+    """Keep every stage loading. One warp runs this."""
+    a_policy = l2_policy((b.tma_tensor.shape[0] <= TILE_N) & (evict == 1) | (evict == 2))
+    b_policy = l2_policy((a.tma_tensor.shape[0] <= TILE_M) & (evict == 1) | (evict >= 2))
+    ring = Ring(Int32(0), Int32(1), Int32(0))  # a new barrier counts phase 1 as over: no first wait
+    gA = cute.local_tile(a.tma_tensor, (TILE_M, TILE_K), (work.tile_m, None, work.batch))
+    gB = cute.local_tile(b.tma_tensor, (TILE_N, TILE_K), (work.tile_n, None, work.batch))
+    tAsA, tAgA = tma_partition(a, shared.sA, gA)  # (TMA, STAGES), (TMA, k_tiles)
+    tBsB, tBgB = tma_partition(b, shared.sB, gB)
+
+    for k_tile in cutlass.range(work.part, work.k_tiles, work.parts, unroll=1):
+        stage, full = ring.stage, shared.full + ring.stage
+        cute.arch.mbarrier_wait(shared.empty + stage, ring.phase)
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(full, STAGE_BYTES)
+        cute.copy(
+            b.atom, tBgB[None, k_tile], tBsB[None, stage], tma_bar_ptr=full, cache_policy=b_policy
+        )
+        cute.copy(
+            a.atom, tAgA[None, k_tile], tAsA[None, stage], tma_bar_ptr=full, cache_policy=a_policy
+        )
+        ring = advance(ring)
+
+
+def wait_for_previous_kernel() -> None:
+    """Comes before any access to global memory, which the previous kernel may still be using."""
+    if DEPENDENT_LAUNCH:
+        cute.arch.griddepcontrol_wait()
+
+
+def let_next_kernel_start() -> None:
+    """Its blocks start as soon as there is room for them, and run up to their own wait."""
+    if DEPENDENT_LAUNCH:
+        cute.arch.griddepcontrol_launch_dependents()
+
+
+@cute.jit
+def multiply(tiled_mma: cute.TiledMma, shared: Shared, work: Work) -> cute.Tensor:
+    """The main loop. Returns this thread's part of B A^T, over the block's part of K."""
+    thr_mma = tiled_mma.get_slice(cute.arch.warp_idx() // 4 * 128)
+    tCrB = tiled_mma.make_fragment_A(thr_mma.partition_A(shared.sB))  # (MMA, MMA_N, MMA_K, STAGES)
+    tCrA = tiled_mma.make_fragment_B(thr_mma.partition_B(shared.sA))  # (MMA, MMA_M, MMA_K, STAGES)
+    acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_N, TILE_M)), Float32)
+    acc.fill(0.0)
+    mma = cute.make_mma_atom(tiled_mma.op)
+    mma.set(warpgroup.Field.ACCUMULATE, True)
+    ring = Ring(Int32(0), Int32(0), Int32(0))
+
+    for k_tile in cutlass.range(work.part, work.k_tiles, work.parts, unroll=1):
+        cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
+        warpgroup.fence()  # WGMMA must see the writes to its accumulator
+        stage = (None, None, None, ring.stage)
+        cute.gemm(mma, acc, tCrB[stage], tCrA[stage], acc)
+        warpgroup.commit_group()
+        warpgroup.wait_group(LAG)
+        if LAG == 0 or k_tile > work.part:
+            with cute.arch.elect_one():
+                cute.arch.mbarrier_arrive(shared.empty + (ring.previous if LAG else ring.stage))
+        ring = advance(ring)
+    warpgroup.wait_group(0)
+    return acc
+
+
+def sync_cluster() -> None:
+    cute.arch.cluster_arrive_relaxed()
+    cute.arch.cluster_wait()
+
+
+def mailbox(shared: Shared, sender: Int32, split: Int32) -> cute.Tensor:
+    """Where the block of rank `sender` puts this warp's strip: (4, 32 lanes, TILE_M / 8)."""
+    return shared.inbox[None, None, None, cute.arch.warp_idx() // split * split + sender]
+
+
+def send_sums(acc: cute.Tensor, shared: Shared, owner: Int32, split: Int32) -> None:
+    """Store this warp's strip in the inbox of the block that owns it, which counts the bytes."""
+    target = mailbox(shared, cute.arch.block_idx_in_cluster(), split)[
+        None, cute.arch.lane_idx(), None
+    ]
+    arrived = shared.inbox_full + cute.arch.warp_idx()
+    words = cute.recast_tensor(acc, Int32)
+    for group in range(TILE_M // 8):
+        four = tuple(words[4 * group + i] for i in range(4))
+        cute.arch.store_async_dsmem(target[None, group].iterator, four, arrived, owner)
+
+
+@cute.jit
+def add_sums(acc: cute.Tensor, shared: Shared, split: Int32) -> None:
+    """Add the other blocks' strips to this warp's, in the order of their ranks."""
+    arrived = shared.inbox_full + cute.arch.warp_idx()
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive_and_expect_tx(arrived, (split - 1) * STRIP_BYTES)
+    cute.arch.mbarrier_wait(arrived, 0)
+
+    for sender in cutlass.range(split, unroll=1):
+        if sender != cute.arch.block_idx_in_cluster():
+            theirs = cute.make_rmem_tensor((4, TILE_M // 8), Float32)
+            cute.autovec_copy(
+                mailbox(shared, sender, split)[None, cute.arch.lane_idx(), None], theirs
+            )
+            acc.store(acc.load() + theirs.load().reshape(acc.shape))
+
+
+def make_warp_mma() -> cute.TiledMma:
+    """Never issued. A warp holds its 16 rows of WGMMA's result as it would hold `mma.sync`'s."""
+    op = warp.MmaF16BF16Op(cutlass.Float16, Float32, (16, 8, 16))
+    return cute.make_tiled_mma(op, permutation_mnk=(16, 16, 16))
+
+
+def my_values(strip: cute.Tensor) -> cute.Tensor:
+    """This thread's values of a strip, as (2, 2, TILE_M / 8): neighbours along M come first."""
+    tCxX = make_warp_mma().get_slice(cute.arch.lane_idx()).partition_C(strip)
+    return cute.composition(tCxX, cute.make_layout((2, 2, TILE_M // 8)))
+
+
+def strip_of(mXt: cute.Tensor, work: Work) -> cute.Tensor:
+    """The part of an (N, M, L) tensor that is this warp's strip."""
+    row = work.tile_n * MMA_WARPS + cute.arch.warp_idx()
+    return cute.local_tile(mXt, (16, TILE_M), (row, work.tile_m, work.out_batch))
+
+
+def stage_result(result: cute.TensorSSA, sDt: cute.Tensor) -> None:
+    """A strip, from registers to shared memory, where it lies as D's rows do."""
+    lane, dtype = cute.arch.lane_idx(), sDt.element_type
+    tCrD = cute.make_rmem_tensor((2, 2, TILE_M // 8), dtype)
+    tCrD.store(result.to(dtype).reshape(tCrD.shape))
+    if dtype.width == 32:
+        # A warp stores to four even rows of D, or four odd ones, and those share half of the banks.
+        # So the odd lanes take their two rows in the opposite order.
+        first, second = tCrD[0, None, None].load(), tCrD[1, None, None].load()
+        odd = cute.full_like(first, lane % 2 == 1, cutlass.Boolean)
+        my_values(sDt)[lane % 2, None, None].store(cute.where(odd, second, first))
+        my_values(sDt)[1 - lane % 2, None, None].store(cute.where(odd, first, second))
+    else:
+        stmatrix = cute.make_copy_atom(
+            warp.StMatrix8x8x16bOp(transpose=True, num_matrices=4), dtype
+        )
+        tCsD = cute.make_tiled_copy_C(stmatrix, make_warp_mma()).get_slice(lane).partition_D(sDt)
+        by_eight = cute.make_layout((8, TILE_M // 16))
+        cute.copy(stmatrix, cute.composition(tCrD, by_eight), cute.composition(tCsD, by_eight))
+
+
+@cute.jit
+def store_by_rows(sDt: cute.Tensor, mDt: cute.Tensor, corner: cute.Coord) -> None:
+    """Write a strip that TMA cannot: each half-warp takes a row of D, so its stores coalesce."""
+    first_n, first_m, batch = corner
+    n = cute.arch.lane_idx() % 16
+    if first_n + n < mDt.shape[0]:
+        for m in range(cute.arch.lane_idx() // 16, cutlass.min(TILE_M, mDt.shape[1] - first_m), 2):
+            mDt[first_n + n, first_m + m, batch] = sDt[n, m]
+
+
+@cute.jit
+def write_strip(
+    acc: cute.Tensor, mCt: cute.Tensor | None, mDt: cute.Tensor, d: cpasync.TmaInfo | None,
+    shared: Shared, work: Work, split: Int32, epilogue: Epilogue,
+) -> None:  # fmt: skip
+    """The epilogue of a warp that owns its strip."""
+    cDt = strip_of(cute.make_identity_tensor(mDt.shape), work)
+    addend = gather(mCt, my_values(cDt))  # in flight while the sums arrive
+    add_sums(acc, shared, split)
+
+    # Nobody sends to a block's own mailbox, so the result can go there.
+    layout = make_smem_layout(mDt.element_type, LayoutEnum.COL_MAJOR, (16, TILE_M))
+    spare = mailbox(shared, cute.arch.block_idx_in_cluster(), split).iterator
+    sDt = cute.make_tensor(cute.recast_ptr(spare, layout.inner, mDt.element_type), layout.outer)
+    stage_result(epilogue(acc.load(), addend), sDt)
+    cute.arch.fence_proxy("async.shared", space="cta")  # TMA must see this thread's writes
+    cute.arch.sync_warp()  # and the other lanes'
+
+    if cutlass.const_expr(d is not None):
+        tDsD, tDgD = tma_partition(d, sDt, strip_of(d.tma_tensor, work))
+        cute.copy(d.atom, tDsD, tDgD)  # drops whatever lies past the edge
+        cute.arch.cp_async_bulk_commit_group()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the read
+    else:
+        store_by_rows(sDt, mDt, cDt[0])
+
+
+@cute.kernel
+def kernel(
+    a: cpasync.TmaInfo, b: cpasync.TmaInfo, d: cpasync.TmaInfo | None,
+    mCt: cute.Tensor | None, mDt: cute.Tensor, tiled_mma: cute.TiledMma, epilogue: Epilogue,
+    split: Int32, slices: Int32, evict: Int32,
+) -> None:  # fmt: skip
+    warp_idx = cute.arch.warp_idx()
+    if warp_idx == MMA_WARPS:
+        prefetch_descriptors(a, b, d)
+    n, m, batches = mDt.shape
+    work = find_work((m, n, batches), a.tma_tensor.shape[1], split, slices)
+    shared = allocate(a, b)
+    init_barriers(shared)
+    wait_for_previous_kernel()
+    let_next_kernel_start()
+
+    if warp_idx == MMA_WARPS:
+        produce(a, b, shared, work, evict)
+        sync_cluster()
+    else:
+        acc = multiply(tiled_mma, shared, work)
+        sync_cluster()  # every block's stages have drained, so its inbox may be written
+        owner = warp_idx % split
+        if owner == cute.arch.block_idx_in_cluster():
+            write_strip(acc, mCt, mDt, d, shared, work, split, epilogue)
+        else:
+            send_sums(acc, shared, owner, split)
+
+
+@cute.kernel
+def add_slices(
+    mWorkspace: cute.Tensor,
+    mC: cute.Tensor | None,
+    mD: cute.Tensor,
+    epilogue: Epilogue,
+    slices: Int32,
+) -> None:
+    """One thread for each element of D: add its slices in order, and finish it."""
+    thread, _, _ = cute.arch.thread_idx()
+    tile_n, m, batch = cute.idx2crd(cute.arch.block_idx()[0], count_row_parts(mD))
+    n = tile_n * 256 + thread
+    wait_for_previous_kernel()
+    let_next_kernel_start()
+
+    if n < mD.shape[1]:
+        acc = cute.make_rmem_tensor(1, Float32)
+        acc.fill(0.0)
+        for first in cutlass.range(0, slices, 16, unroll=1):  # 16 loads are in flight together
+            for i in cutlass.range_constexpr(16):
+                partial = mWorkspace[m, n, batch * slices + cutlass.min(first + i, slices - 1)]
+                acc[0] += cutlass.select_(first + i < slices, partial, Float32(0))
+        coords = cute.make_tensor((m, n, batch), cute.make_layout(1))
+        mD[m, n, batch] = epilogue(acc.load(), gather(mC, coords))[0].to(mD.element_type)
+
+
+def count_row_parts(mD: cute.Tensor) -> cute.Shape:
+    """The blocks of `add_slices` along N, along M and along the batch."""
+    rows, columns, batches = mD.shape
+    return cute.ceil_div(columns, 256), rows, batches
+
+
+def prefetch_descriptors(*tmas: cpasync.TmaInfo | None) -> None:
+    """Descriptors are this launch's own arguments, so they may be read before the wait."""
+    for tma in tmas:
+        if tma is not None:
+            cpasync.prefetch_descriptor(tma.atom)
+
+
+def make_smem_layout(
+    dtype: type[cutlass.Numeric], major: LayoutEnum, shape: tuple[int, ...]
+) -> cute.ComposedLayout:
+    """Tiles of `shape[:2]`, with the widest swizzle that divides them."""
+    contiguous = 1 if major == LayoutEnum.ROW_MAJOR else 0
+    swizzle = hopper_helpers.get_smem_layout_atom(major, dtype, shape[contiguous])
+    order = (1 - contiguous, contiguous, *range(2, len(shape)))
+    return cute.tile_to_shape(warpgroup.make_smem_layout_atom(swizzle, dtype), shape, order)
+
+
+def make_tma(op: cute.atom.CopyOp, mX: cute.Tensor, shape: tuple[int, ...]) -> cpasync.TmaInfo:
+    """Describe `mX` to TMA, in tiles of `shape[:2]`."""
+    layout = make_smem_layout(mX.element_type, LayoutEnum.from_tensor(mX), shape)
+    return cpasync.make_tiled_tma_atom(op, mX, layout, shape[:2])
+
+
+def make_tiled_mma(mA: cute.Tensor, mB: cute.Tensor) -> cute.TiledMma:
+    """Warpgroups stacked along N, each issuing a 64 x TILE_M x 16 WGMMA with B as its first operand."""
+    majors = (LayoutEnum.from_tensor(mX).sm90_mma_major_mode() for mX in (mB, mA))
+    op = warpgroup.MmaF16BF16Op(
+        mA.element_type, Float32, (64, TILE_M, 16), warpgroup.OperandSource.SMEM, *majors
+    )
+    return cute.make_tiled_mma(op, (TILE_N // 64, 1, 1))
+
+
+def transposed(mX: cute.Tensor | None) -> cute.Tensor | None:
+    return None if mX is None else cute.make_tensor(mX.iterator, cute.select(mX.layout, [1, 0, 2]))
+
+
+@cute.jit
+def launch_product(
+    mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
+    epilogue: Epilogue, stream: CUstream, split: Int32, slices: Int32, evict: Int32,
+) -> None:  # fmt: skip
+    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
+    a = make_tma(load, mA, (TILE_M, TILE_K, STAGES))
+    b = make_tma(load, mB, (TILE_N, TILE_K, STAGES))
+    d = (
+        make_tma(store, transposed(mD), (16, TILE_M))
+        if cutlass.const_expr(is_row_major(mD))
+        else None
+    )
+    kernel(
+        a,
+        b,
+        d,
+        transposed(mC),
+        transposed(mD),
+        make_tiled_mma(mA, mB),
+        epilogue,
+        split,
+        slices,
+        evict,
+    ).launch(
+        grid=[cute.size(count_tiles(mD.shape)) * split],
+        block=[THREADS],
+        cluster=[split, 1, 1],
+        preferred_smem_carveout=100,  # room for the next kernel to start beside this one
+        use_pdl=DEPENDENT_LAUNCH,
+        stream=stream,
+    )
+
+
+@cute.jit
+def launch(
+    mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
+    epilogue: Epilogue, stream: CUstream, split: Int32, slices: Int32, evict: Int32,
+    mWorkspace: cute.Tensor | None = None,  # (M, N, L * SLICES) in fp32, if SLICES > 1
+) -> None:  # fmt: skip
+    if cutlass.const_expr(mWorkspace is None):
+        launch_product(mA, mB, mC, mD, epilogue, stream, split, slices, evict)
+    else:
+        unchanged = Epilogue(alpha=Float32(1), beta=Float32(0), activation=None)
+        launch_product(mA, mB, None, mWorkspace, unchanged, stream, split, slices, evict)
+        add_slices(mWorkspace, mC, mD, epilogue, slices).launch(
+            grid=[cute.size(count_row_parts(mD))],
+            block=[256],
+            preferred_smem_carveout=100,
+            use_pdl=DEPENDENT_LAUNCH,
+            stream=stream,
+        )
+
+
+LESSON = Lesson(
+    idea="few tiles, long K: cluster split-K, swapped operands",
+    builds_on="13-persistent",
+    targets=HOPPER,
+    dtypes=HALF_TYPES,
+    access=Access(a=EITHER_MAJOR, b=EITHER_MAJOR, d=ROW_MAJOR + ANY_STRIDES),
+    teaches=("UTMALDG", "HGMMA", "UCGABAR_WAIT", "STAS", "ACQBULK", "STSM", "UTMASTG"),
+    run_time=("SPLIT", "SLICES", "EVICT"),
+    mnk=(16, 4096, 4096),
+)
+
+if __name__ == "__main__":
+    from gemmladder.harness.script import main
+
+    main(__file__)

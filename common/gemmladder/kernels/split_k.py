@@ -1,0 +1,1 @@
+../../../14-split-k/split_k.py

@@ -1,0 +1,95 @@
+"""The configurations that `gemm()` chooses from.
+
+Every tile below is a kernel to compile, so there are few of them. Cluster sizes and the cutting of
+K are run-time values, and cost no compile.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import ceil
+
+from gemmladder import catalog
+from gemmladder.catalog import Constants, Source
+from gemmladder.planning.device import Device
+from gemmladder.planning.problem import Problem
+
+FP32, PORTABLE = "04-vectorized-copy", "09-pipelining"
+PERSISTENT, SPLIT_K = "13-persistent", "14-split-k"
+
+PORTABLE_WARPS: Constants = {"WARPS_M": 2, "WARPS_N": 2}  # fewer, larger warp tiles are faster
+PERSISTENT_TILES: tuple[Constants, ...] = (
+    *(
+        {"TILE_M": 128, "TILE_N": n, "TILE_K": 64, "PING_PONG": False}
+        for n in (256, 224, 192, 160, 96)
+    ),
+    {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "PING_PONG": True},
+    {"TILE_M": 64, "TILE_N": 128, "TILE_K": 128, "PING_PONG": True},
+)
+SPLIT_K_TILES: tuple[Constants, ...] = (
+    # The first three leave half of an SM's shared memory to the next kernel.
+    {"TILE_M": 16, "TILE_N": 64, "TILE_K": 128, "STAGES": 5},
+    {"TILE_M": 32, "TILE_N": 64, "TILE_K": 128, "STAGES": 4},
+    {"TILE_M": 64, "TILE_N": 64, "TILE_K": 64, "STAGES": 7},
+    {"TILE_M": 128, "TILE_N": 64, "TILE_K": 64, "STAGES": 9},
+    {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "STAGES": 7},
+)
+SPLITS = (1, 2, 3, 4, 8)
+
+
+@dataclass(frozen=True)
+class Choice:
+    lesson: str
+    constants: Constants
+
+    @property
+    def source(self) -> Source:
+        return catalog.source(self.lesson).with_constants(self.constants)
+
+
+def choices(problem: Problem, device: Device, lesson: str | None = None) -> list[Choice]:
+    """What is worth considering for `problem`, among one lesson's configurations or among all."""
+    if problem.a.dtype == "float32":
+        found = [Choice(FP32, {})]
+    elif device.arch != "sm_90a" or lesson == PORTABLE:
+        found = [Choice(PORTABLE, PORTABLE_WARPS)]
+    else:
+        found = [*_persistent(problem), *_split_k(problem, device)]
+    return [choice for choice in found if lesson in (None, choice.lesson)]
+
+
+def count_tiles(problem: Problem, tile_m: int, tile_n: int) -> int:
+    m, n, _, batch = problem.mnkl
+    return ceil(m / tile_m) * ceil(n / tile_n) * batch
+
+
+def resident_clusters(device: Device, size: int) -> int:
+    """How many clusters of `size` blocks surely get an SM for each block.
+
+    A cluster must lie within one group of SMs. The groups differ from chip to chip, but have an
+    even size, and there is a group of at least 16 for every 18 SMs.
+    """
+    return device.sms // size if size <= 2 else max(device.sms // 18 * (16 // size), 1)
+
+
+def _persistent(problem: Problem) -> Iterator[Choice]:
+    for tile in PERSISTENT_TILES:
+        for cluster in (1, 2) if problem.mnkl[0] > tile["TILE_M"] else (1,):
+            yield Choice(PERSISTENT, {**tile, "CLUSTER": cluster})
+
+
+def _split_k(problem: Problem, device: Device) -> Iterator[Choice]:
+    m, _, k, _ = problem.mnkl
+    for tile in SPLIT_K_TILES:
+        if tile["TILE_M"] >= 2 * max(m, 16):
+            continue  # a narrower tile holds every row too
+        tiles, k_tiles = (
+            max(count_tiles(problem, tile["TILE_M"], tile["TILE_N"]), 1),
+            ceil(k / tile["TILE_K"]),
+        )
+        yield Choice(SPLIT_K, {**tile, "SPLIT": 1, "SLICES": 1})
+        for split in SPLITS[1:]:
+            room = resident_clusters(device, split)
+            if split <= k_tiles and (tiles <= room or (split == 2 and tiles <= 4 * device.sms)):
+                yield Choice(SPLIT_K, {**tile, "SPLIT": split, "SLICES": 1})
+            if (slices := min(room // tiles, k_tiles // (4 * split))) > 1:
+                yield Choice(SPLIT_K, {**tile, "SPLIT": split, "SLICES": slices})

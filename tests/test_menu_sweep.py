@@ -1,0 +1,54 @@
+"""Every configuration that the planner can pick, against float64."""
+
+import pytest
+import sweep
+import torch
+
+from gemmladder.harness import cases, check, options
+from gemmladder.planning import menu
+from gemmladder.planning.menu import Choice
+
+pytestmark = pytest.mark.gpu
+
+# Between them: each kind of epilogue and store, and both major modes of both operands.
+RECIPES = [sweep.HALF_RECIPES[i] for i in (0, 2, 6, 9)]
+TILES = [
+    Choice(menu.PORTABLE, menu.PORTABLE_WARPS),
+    *(Choice(menu.PERSISTENT, tile) for tile in menu.PERSISTENT_TILES),
+    *(Choice(menu.SPLIT_K, tile) for tile in menu.SPLIT_K_TILES),
+]
+RUN_TIME = {
+    menu.PORTABLE: [{}],
+    # With 4 SMs a block takes many tiles, even of a small product.
+    menu.PERSISTENT: [
+        {"CLUSTER": 1},
+        {"CLUSTER": 2},
+        {"CLUSTER": 1, "SMS": 3},
+        {"CLUSTER": 2, "SMS": 4},
+    ],
+    menu.SPLIT_K: [*({"SPLIT": split} for split in menu.SPLITS), {"SPLIT": 2, "SLICES": 17}],
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+@pytest.mark.parametrize("choice", TILES, ids=lambda choice: options.label(choice.source))
+def test_menu(choice, recipe):
+    sweep.skip_unless_runnable(choice.source)
+    m, n, k = (choice.source.constants[f"TILE_{mode}"] for mode in "MNK")
+    for settings in RUN_TIME[choice.lesson]:
+        parts = settings.get("SPLIT", 1) * settings.get("SLICES", 1)
+        shapes = [(5 * m - 8, 3 * n - 8, k + 8), (3 * m + 1, 4 * n + 8, 19 * k * parts - 8)]
+        for case in recipe.cases(shapes):
+            check.verify(case, choice.source.with_constants(settings), aligned=recipe.aligned)
+
+
+@pytest.mark.parametrize("tile", [{}, menu.SPLIT_K_TILES[-1]], ids=["narrow", "square"])
+def test_a_long_k_split_in_two(tile):
+    source = Choice(menu.SPLIT_K, {**tile, "SPLIT": 2}).source
+    sweep.skip_unless_runnable(source)
+    case = cases.Case(2048, 2048, 8192, "float16", "cr", out_dtype="float32")
+    operands, tolerance = cases.plain(case), 1e-6 * case.k
+    result = operands.run(source)
+    reference = operands.a.double() @ operands.b.double()
+    torch.testing.assert_close(result.double(), reference, rtol=tolerance, atol=tolerance)
+    assert torch.equal(operands.run(source), result)
