@@ -2,9 +2,9 @@
 
     python benchmarks/counters.py [LESSON]... [--json FILE]
 
-Each kernel is launched once at 4096 cubed for the hardware counters. Their count of bank conflicts
-includes cycles lost to other traffic, so it is seldom 0. The exact count, `shared_excess`, comes
-from instrumenting every access, which is slow: that runs at 1024 cubed.
+Each kernel is launched once, on its lesson's shape, for the hardware counters. Their count of bank
+conflicts includes cycles lost to other traffic, so it is seldom 0. The exact count,
+`shared_excess`, comes from instrumenting every access, which is slow: that cuts each size to 1024.
 """
 
 import csv
@@ -33,6 +33,7 @@ Product = tuple[Case, Source]
 
 PLAIN = Case(4096, 4096, 4096)
 WITH_ADDEND = replace(PLAIN, addend="full", out_dtype="float32")
+DECODE = Case(*catalog.source("14-split-k").lesson.mnk)
 EXACT_SIZE = 1024
 
 BEYOND_DEFAULTS: tuple[tuple[str, Case, Constants], ...] = (
@@ -43,7 +44,8 @@ BEYOND_DEFAULTS: tuple[tuple[str, Case, Constants], ...] = (
     ("09-pipelining", WITH_ADDEND, {}),
     ("11-warp-specialization", WITH_ADDEND, {}),
     ("13-persistent", WITH_ADDEND, {}),
-    ("14-split-k", WITH_ADDEND, {}),
+    ("13-persistent", DECODE, {"CLUSTER": 1}),
+    ("14-split-k", replace(DECODE, addend="full", out_dtype="float32"), {}),
 )
 
 _OF_PEAK = "avg.pct_of_peak_sustained_elapsed"
@@ -111,8 +113,7 @@ def main(
     for row, figures in zip(rows, _profile(ncu, products, metrics, gpu), strict=True):
         row |= figures | _derived(figures)
         report.add(row)
-    size = EXACT_SIZE
-    small = [(replace(case, m=size, n=size, k=size), source) for case, source in products]
+    small = [(_cut(case), source) for case, source in products]
     for row, figures in zip(rows, _profile(ncu, small, EXACT, gpu), strict=True):
         row["exact"] = figures | _derived(figures)
     report.update()
@@ -151,9 +152,17 @@ def _known(ncu: str, metrics: dict[str, str]) -> dict[str, str]:
     return known or metrics  # with no list, let the profile itself say what is wrong
 
 
+def _cut(case: Case) -> Case:
+    m, n, k = (min(size, EXACT_SIZE) for size in (case.m, case.n, case.k))
+    return replace(case, m=m, n=n, k=k)
+
+
 def _heading(case: Case, source: Source) -> Row:
+    name = options.label(source)
+    if (case.m, case.n, case.k) != source.lesson.mnk:
+        name += f" on {case.m}x{case.n}x{case.k}"
     return {
-        "name": options.label(source) + (" with an fp32 addend" if case.addend else ""),
+        "name": name + (" with an fp32 addend" if case.addend else ""),
         "lesson": source.name,
         "set": dict(source.changes),
         "case": asdict(case),
@@ -162,13 +171,14 @@ def _heading(case: Case, source: Source) -> Row:
 
 def _compiled_products(names: Sequence[str], gpu: Device, report: Report) -> list[Product]:
     """The products to profile, all in the cache. Those that fail go to the report instead."""
-    defaults: list[tuple[str, Case, Constants]] = [(name, PLAIN, {}) for name in names]
-    wanted = defaults + [entry for entry in BEYOND_DEFAULTS if entry[0] in names]
+    wanted: list[tuple[str, Case | None, Constants]] = [(name, None, {}) for name in names]
+    wanted += [entry for entry in BEYOND_DEFAULTS if entry[0] in names]
     products, compiled = [], []
     for name, case, constants in sorted(wanted, key=lambda entry: entry[0]):
         try:
             if tooling.runs_on(gpu, name):
-                products.append((case, catalog.source(name).with_constants(constants)))
+                source = catalog.source(name).with_constants(constants)
+                products.append((case or Case(*source.lesson.mnk), source))
         except Exception as error:
             report.add({"name": name, "error": console.one_line(error)})
     precompile.precompile(precompile.variants_for(products, gpu))

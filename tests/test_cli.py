@@ -11,7 +11,7 @@ import torch
 
 from gemmladder import DeviceError, catalog
 from gemmladder.bench import ladder
-from gemmladder.harness import precompile, trial
+from gemmladder.harness import check, precompile, script, trial
 from gemmladder.harness.cases import Case
 from gemmladder.planning.device import H100
 from gemmladder.runtime import cache
@@ -32,7 +32,7 @@ def no_gpu(monkeypatch):
 @pytest.fixture
 def short_ladder(monkeypatch):
     monkeypatch.setattr(catalog, "NAMES", ("01-naive", "10-wgmma", "12-tcgen05-tma"))
-    monkeypatch.setattr(ladder, "DEFAULT_CASE", Case(40, 24, 16))
+    monkeypatch.setattr(ladder, "case_for", lambda name: Case(40, 24, 16))
 
 
 def assert_refused(done, message):
@@ -56,6 +56,14 @@ def test_the_ladder_times_what_the_gpu_runs(fake_gpu, short_ladder, command, tmp
     assert (naive["us"], naive["cublas_us"], naive["ratio"]) == (10.0, 12.0, 1.2)
     assert wgmma["plan"]["config"] == catalog.source("10-wgmma").constants
     assert tcgen05["skipped"] == "needs sm_100a" and "needs sm_100a" in done.stdout
+
+
+def test_a_lesson_is_shown_on_its_own_shape(fake_gpu, command, monkeypatch):
+    monkeypatch.setattr(catalog, "NAMES", ("14-split-k",))
+    monkeypatch.setattr(check, "verify", lambda case, source: None)
+    assert "(on 16x4096x4096)" in command().stdout
+    assert script.parse(catalog.source("14").path, []).case == Case(16, 4096, 4096)
+    assert script.parse(NAIVE, []).case == Case(4096, 4096, 4096)
 
 
 def test_a_wrong_lesson_fails_the_ladder_but_not_the_other_lessons(fake_gpu, short_ladder, command):

@@ -10,6 +10,7 @@ from gemmladder.bench import ladder as measurements
 from gemmladder.bench.report import Report, Row, resource_fields
 from gemmladder.errors import ArgumentError, DeviceError
 from gemmladder.harness import console, options, resources, timing, trial
+from gemmladder.harness.cases import Case
 from gemmladder.harness.resources import DEFAULT_CASE
 from gemmladder.planning.device import Device
 
@@ -53,7 +54,9 @@ def _cells(row: Row) -> list[str]:
     if "us" not in row:
         return [row["lesson"], *[""] * len(_FIGURES), row.get("skipped", "FAILED")]
     figures = f"{row['us']:,.1f} {row['tflops']:.1f} {row['cublas_us']:,.1f} {row['ratio']:.3f}"
-    return [row["lesson"], *figures.split(), row["idea"]]
+    case = Case(**row["case"])
+    own_shape = "" if case == DEFAULT_CASE else f" (on {case.m}x{case.n}x{case.k})"
+    return [row["lesson"], *figures.split(), row["idea"] + own_shape]
 
 
 def _compile_only(json_path: Path | None, reason: str) -> Report:

@@ -46,7 +46,7 @@ def parse(path: Path, arguments: Sequence[str] | None = None) -> Request:
 
     @app.command(help=f"Check and time {path.name} beside cuBLAS. Its constants: {constants}.")
     def read(
-        mnk: options.MnkOption = options.DEFAULT_MNK,
+        mnk: options.MnkOption = source.lesson.mnk,
         dtype: options.DtypeOption = Dtype.BFLOAT16,
         layout: options.LayoutOption = Layout.RC,
         addend: options.AddendOption = None,
