@@ -4,8 +4,8 @@ In lesson 11 every tile pays for a cold start and an epilogue. Here a block work
 tiles, and its producer loads the next tile while the consumers finish this one. Around that idea:
 
 - scheduler.py orders the tiles so that their operands stay in L2;
-- the stages never drain, so the epilogue has small buffers of its own. Each warp writes its rows
-  piece by piece, and waits for no other warp;
+- the stages never drain, so the epilogue gets small buffers of its own. In pieces.py each warp
+  writes its rows piece by piece, and waits for no other warp;
 - the epilogue hides behind a main loop. With DEFER_STORES a result waits in registers and leaves
   during the next tile; with PING_PONG one consumer multiplies while the other finishes its tile;
 - the two blocks of a cluster need the same tile of B, so each loads half and multicasts it;
@@ -15,17 +15,26 @@ It takes fp16 and bf16 in all four layouts, at any shape, on sm_90a, and writes 
 strides. With fewer tiles than SMs it leaves the other SMs idle: that is lesson 14's problem.
 """
 
-import itertools
 from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
-from cutlass.cute.nvgpu import cpasync, warp, warpgroup
+from cutlass.cute.nvgpu import cpasync, warpgroup
 from cutlass.tensor_utils import LayoutEnum
 from cutlass.utils import hopper_helpers
 
-from gemmladder.epilogue import Epilogue, gather, is_row_bias, is_row_major
+from gemmladder.epilogue import Epilogue, is_row_bias, is_row_major
+from gemmladder.kernels.pieces import (
+    Output,
+    Writer,
+    apply_epilogue,
+    count_pieces,
+    make_result,
+    prefetch_addend,
+    store_result,
+    write_tile,
+)
 from gemmladder.kernels.scheduler import Schedule, count_workers, make_schedule, tile_at
 from gemmladder.lesson import (
     ANY_STRIDES,
@@ -76,9 +85,6 @@ require(CLUSTER in (1, 2), "CLUSTER must be 1 or 2: a tile of B is loaded whole 
 require(min(BAND, SMS) >= CLUSTER, "BAND and SMS must each hold at least one cluster")
 
 
-Bias = tuple[cutlass.Numeric, ...]  # a tile's row bias: lane j holds column j of every 32
-
-
 class Buffers(NamedTuple):
     """How shared memory is divided, which depends on the types of C and D."""
 
@@ -113,16 +119,6 @@ class Inputs(NamedTuple):
     a: cpasync.TmaInfo
     b: cpasync.TmaInfo
     half_b: cpasync.TmaInfo  # the same matrix, in half tiles that are multicast
-
-
-class Output(NamedTuple):
-    """What the epilogue works on. `c` and `d` are None where TMA cannot describe the matrix."""
-
-    mC: cute.Tensor | None
-    mD: cute.Tensor
-    c: cpasync.TmaInfo | None
-    d: cpasync.TmaInfo | None
-    epilogue: Epilogue
 
 
 def divide_shared_memory(mC: cute.Tensor | None, mD: cute.Tensor) -> Buffers:
@@ -196,11 +192,8 @@ def count_stages(shared: Shared) -> int:
 def advance(shared: Shared, ring: Ring) -> Ring:
     """The next stage. The phase flips with each lap."""
     wraps = ring.stage == count_stages(shared) - 1
-    return Ring(
-        Int32(cutlass.select_(wraps, Int32(0), ring.stage + 1)),
-        ring.phase ^ Int32(wraps),
-        ring.stage,
-    )
+    stage = Int32(cutlass.select_(wraps, Int32(0), ring.stage + 1))
+    return Ring(stage, ring.phase ^ Int32(wraps), previous=ring.stage)
 
 
 def skip(shared: Shared, ring: Ring, k_tiles: Int32) -> Ring:
@@ -255,26 +248,14 @@ def produce(inputs: Inputs, shared: Shared, schedule: Schedule, k_tiles: Int32, 
             cute.arch.mbarrier_wait(shared.empty + stage, ring.phase)
             with cute.arch.elect_one():  # these bytes include the half that the other block sends
                 cute.arch.mbarrier_arrive_and_expect_tx(full, STAGE_BYTES)
-            cute.copy(
-                a.atom,
-                tAgA[None, k_tile],
-                tAsA[None, stage],
-                tma_bar_ptr=full,
-                cache_policy=a_policy,
-            )
+            for_a = {"tma_bar_ptr": full, "cache_policy": a_policy}
+            for_b = {"tma_bar_ptr": full, "cache_policy": b_policy}
+            cute.copy(a.atom, tAgA[None, k_tile], tAsA[None, stage], **for_a)
             if paired:
-                cute.copy(
-                    half_b.atom, tHgB[None, k_tile], tHsB[None, stage],
-                    tma_bar_ptr=full, cache_policy=b_policy, mcast_mask=cutlass.Int16(0b11),
-                )  # fmt: skip
+                to_both = {**for_b, "mcast_mask": cutlass.Int16(0b11)}
+                cute.copy(half_b.atom, tHgB[None, k_tile], tHsB[None, stage], **to_both)
             else:
-                cute.copy(
-                    b.atom,
-                    tBgB[None, k_tile],
-                    tBsB[None, stage],
-                    tma_bar_ptr=full,
-                    cache_policy=b_policy,
-                )
+                cute.copy(b.atom, tBgB[None, k_tile], tBsB[None, stage], **for_b)
             ring = advance(shared, ring)
         backwards ^= cutlass.Boolean(ZIGZAG)
 
@@ -332,208 +313,6 @@ def multiply(
     return ring
 
 
-def make_warp_mma() -> cute.TiledMma:
-    """Never issued. A warp holds its 16 rows of WGMMA's result as it would hold `mma.sync`'s."""
-    op = warp.MmaF16BF16Op(cutlass.Float16, Float32, (16, 8, 16))
-    return cute.make_tiled_mma(op, permutation_mnk=(16, 16, 16))
-
-
-def in_chunks(tCxX: cute.Tensor) -> cute.Tensor:
-    """A thread's values as (8, 2, chunks): a chunk is 32 columns wide, in two halves of 16."""
-    return cute.composition(tCxX, cute.make_layout((8, 2, cute.size(tCxX) // 16)))
-
-
-def my_chunks(piece: cute.Tensor) -> cute.Tensor:
-    """This thread's values of a piece."""
-    return in_chunks(make_warp_mma().get_slice(cute.arch.lane_idx()).partition_C(piece))
-
-
-def swizzled_by_offset(slot: cute.Tensor) -> cute.Tensor:
-    """The same slot, with the swizzle moved from its pointer into its layout.
-
-    A thread's offsets are then the same in every slot, and need only a few registers between them.
-    """
-    dtype = slot.element_type
-    layout = make_smem_layout(dtype, LayoutEnum.ROW_MAJOR, (16, cute.size(slot, mode=[1])))
-    swizzle = cute.make_swizzle(
-        layout.inner.num_bits, 3 if dtype.width == 16 else 2, 3
-    )  # in elements
-    pointer = cute.recast_ptr(slot.iterator, dtype=dtype)
-    return cute.make_tensor(pointer, cute.make_composed_layout(swizzle, 0, layout.outer))
-
-
-def count_pieces(shared: Shared) -> int:
-    """The pieces that one warp writes for each tile."""
-    return int(STRIPS * TILE_N // cute.size(shared.sD, mode=[1]))
-
-
-def piece_of(mX: cute.Tensor, shared: Shared, tile: cute.Coord, piece: int) -> cute.Tensor:
-    """The part of an (M, N, L) tensor that is this warp's `piece`-th of `tile`."""
-    piece_n = cute.size(shared.sD, mode=[1])
-    strip, column = divmod(piece, TILE_N // piece_n)
-    row = strip * TEAM_WARPS + cute.arch.warp_idx() % TEAM_WARPS
-    return cute.local_tile(
-        cute.local_tile(mX, (TILE_M, TILE_N), tile), (16, piece_n), (row, column)
-    )
-
-
-def row_parity() -> Int32:
-    """1 in the threads that hold odd rows of the accumulator, else 0."""
-    return cute.arch.lane_idx() // 4 % 2
-
-
-def swap_halves_in_odd_rows(tCrX: cute.Tensor) -> None:
-    """Lets an fp32 chunk move between registers and shared memory with no bank conflict.
-
-    A half-warp moves 32 bytes in each of four rows, and the swizzle sends rows 0 and 1 to the same
-    banks, as it does rows 2 and 3. So the odd rows take the chunk's halves in the opposite order.
-    """
-    first, second = tCrX[None, 0].load(), tCrX[None, 1].load()
-    odd = cute.full_like(first, row_parity() == 1, cutlass.Boolean)
-    tCrX[None, 0].store(cute.where(odd, second, first))
-    tCrX[None, 1].store(cute.where(odd, first, second))
-
-
-@cute.jit
-def load_addend(
-    c: cpasync.TmaInfo, shared: Shared, tile: cute.Coord, piece: cutlass.Constexpr[int]
-) -> None:
-    """Start loading a piece of C into its slot."""
-    slot = piece % ADDEND_SLOTS
-    sC, full = shared.sC[None, None, slot], shared.addend_full + slot
-    tCsC, tCgC = tma_partition(c, sC, piece_of(c.tma_tensor, shared, tile, piece))
-    with cute.arch.elect_one():
-        cute.arch.mbarrier_arrive_and_expect_tx(
-            full, cute.size_in_bytes(sC.element_type, sC.layout)
-        )
-    cute.copy(c.atom, tCgC, tCsC, tma_bar_ptr=full)
-
-
-def prefetch_addend(output: Output, shared: Shared, tile: cute.Coord) -> Bias | None:
-    """Start fetching C before the main loop, which hides the wait.
-
-    The first pieces of a full C go to their slots. A row bias is returned in registers.
-    """
-    if output.c is not None:
-        for piece in range(min(ADDEND_SLOTS, count_pieces(shared))):
-            load_addend(output.c, shared, tile, piece)
-    if is_row_bias(output.mC):
-        cD = cute.local_tile(cute.make_identity_tensor(output.mD.shape), (TILE_M, TILE_N), tile)
-        values = gather(output.mC, cute.logical_divide(cD[0, None], 32)[cute.arch.lane_idx(), None])
-        return tuple(values[chunk] for chunk in range(TILE_N // 32))
-    return None
-
-
-def read_addend(tCsC: cute.Tensor) -> cute.TensorSSA:
-    """One chunk of C, from shared memory."""
-    tCrC = cute.make_rmem_tensor((8, 2), tCsC.element_type)
-    if tCsC.element_type.width == 32:
-        for half in range(2):
-            cute.autovec_copy(tCsC[None, half ^ row_parity()], tCrC[None, half])
-        swap_halves_in_odd_rows(tCrC)
-    else:
-        cute.autovec_copy(tCsC, tCrC)
-    return tCrC.load()
-
-
-def spread_bias(value: cutlass.Numeric) -> cute.TensorSSA:
-    """One chunk of a row bias, from the lanes that hold its columns."""
-    tCrC = cute.make_rmem_tensor((2, 2, 4), Float32)  # of every 8 columns, 2 neighbours in 2 rows
-    for group, i in itertools.product(range(4), range(2)):
-        column = 8 * group + 2 * (cute.arch.lane_idx() % 4) + i
-        tCrC[i, None, group].fill(cute.arch.shuffle_sync(value.to(Float32), column))
-    return tCrC.load()
-
-
-def apply_epilogue(
-    acc: cute.Tensor, tCrD: cute.Tensor, bias: Bias | None, output: Output,
-    shared: Shared, tile: cute.Coord, piece: int, tiles_done: Int32,
-) -> None:  # fmt: skip
-    """Turn a piece of the product into that piece of the result, in `tCrD`."""
-    tCcD = my_chunks(piece_of(cute.make_identity_tensor(output.mD.shape), shared, tile, piece))
-    chunks = cute.size(tCcD, mode=[2])
-    if output.c is not None:
-        use, slot = divmod(piece, ADDEND_SLOTS)
-        uses_per_tile = len(range(slot, count_pieces(shared), ADDEND_SLOTS))
-        cute.arch.mbarrier_wait(shared.addend_full + slot, (tiles_done * uses_per_tile + use) & 1)
-        tCsC = my_chunks(swizzled_by_offset(shared.sC[None, None, slot]))
-
-    for i, chunk in enumerate(range(piece * chunks, (piece + 1) * chunks)):
-        if output.c is not None:
-            addend = read_addend(tCsC[None, None, i])
-        elif bias is not None:
-            addend = spread_bias(bias[chunk % (TILE_N // 32)])
-        else:
-            addend = gather(output.mC, tCcD[None, None, i])  # any other addend, or nothing
-        result = output.epilogue(in_chunks(acc)[None, None, chunk].load(), addend)
-        tCrD[None, None, i, piece].store(result.to(tCrD.element_type).reshape((8, 2)))
-
-
-def stage_result(tCrD: cute.Tensor, sD: cute.Tensor) -> None:
-    """A piece, from registers to its slot."""
-    if sD.element_type.width == 32:
-        swap_halves_in_odd_rows(tCrD[None, None, 0])
-        for half in range(2):
-            cute.autovec_copy(tCrD[None, half, 0], my_chunks(sD)[None, half ^ row_parity(), 0])
-    else:
-        stmatrix = cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), sD.element_type)
-        thr_copy = cute.make_tiled_copy_C(stmatrix, make_warp_mma()).get_slice(cute.arch.lane_idx())
-        cute.copy(stmatrix, tCrD, in_chunks(thr_copy.partition_D(sD)))
-
-
-@cute.jit
-def store_by_rows(sD: cute.Tensor, mD: cute.Tensor, corner: cute.Coord) -> None:
-    """Write a piece that TMA cannot: the warp takes a row at a time, so its stores coalesce."""
-    first_row, first_column, batch = corner
-    rows = cutlass.min(16, mD.shape[0] - first_row)
-    for chunk in cutlass.range_constexpr(cute.size(sD, mode=[1]) // 32):
-        column = 32 * chunk + cute.arch.lane_idx()
-        gD = cute.domain_offset((first_row,), mD[None, first_column + column, batch])
-        values = cute.make_rmem_tensor(16, sD.element_type)
-        cute.basic_copy(sD[None, column], values)
-        if first_column + column < mD.shape[1]:
-            for row in cutlass.range_constexpr(16):
-                if row < rows:
-                    gD[row] = values[row]
-
-
-def store_result(
-    tCrD: cute.Tensor, output: Output, shared: Shared, tile: cute.Coord, piece: int
-) -> None:
-    """Registers to a slot, then the slot to global memory."""
-    slots = cute.size(shared.sD, mode=[2])
-    sD = shared.sD[None, None, piece % slots]
-    if output.d is not None and (
-        piece == 0 or piece >= slots
-    ):  # TMA may still be reading this slot
-        cute.arch.cp_async_bulk_wait_group(slots - 1 if piece else 0, read=True)
-    cute.arch.sync_warp()
-    stage_result(tCrD[None, None, None, piece], swizzled_by_offset(sD))
-
-    if output.d is not None:
-        cute.arch.fence_proxy("async.shared", space="cta")  # TMA must see this thread's writes
-        cute.arch.sync_warp()  # and the other lanes'
-        tDsD, tDgD = tma_partition(output.d, sD, piece_of(output.d.tma_tensor, shared, tile, piece))
-        cute.copy(output.d.atom, tDsD, tDgD)  # drops whatever lies past the edge
-        cute.arch.cp_async_bulk_commit_group()
-    else:
-        cute.arch.sync_warp()
-        cD = piece_of(cute.make_identity_tensor(output.mD.shape), shared, tile, piece)
-        store_by_rows(swizzled_by_offset(sD), output.mD, cD[0])
-
-
-def write_tile(
-    acc: cute.Tensor, tCrD: cute.Tensor, bias: Bias | None, output: Output,
-    shared: Shared, tile: cute.Coord, tiles_done: Int32,
-) -> None:  # fmt: skip
-    """One warp's whole epilogue, with nothing deferred."""
-    for piece in range(count_pieces(shared)):
-        apply_epilogue(acc, tCrD, bias, output, shared, tile, piece, tiles_done)
-        store_result(tCrD, output, shared, tile, piece)
-        if output.c is not None and piece + ADDEND_SLOTS < count_pieces(shared):
-            load_addend(output.c, shared, tile, piece + ADDEND_SLOTS)  # into the slot just read
-
-
 def can_defer(output: Output) -> bool:
     """A deferred result needs half as many registers again, and leaves few for an addend."""
     light = output.mC is None or is_row_bias(output.mC)
@@ -548,16 +327,17 @@ def consume(
     """Multiply and write this team's tiles: all of the block's, or every other one."""
     team = cute.arch.warp_idx() // TEAM_WARPS if PING_PONG else 0
     first, stride = cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0]
-    pieces, chunks = count_pieces(shared), cute.size(shared.sD, mode=[1]) // 32
+    writer = Writer(output, shared.sC, shared.sD, shared.addend_full, (TILE_M, TILE_N), TEAM_WARPS)
     acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, TILE_N)), Float32)
-    tCrD = cute.make_rmem_tensor((8, 2, chunks, pieces), output.mD.element_type)
+    tCrD = make_result(writer)
     ring, tiles_done = Ring(Int32(0), Int32(0), Int32(0)), Int32(0)
     wait_for_previous_kernel()
+    let_next_kernel_start()
 
     for position in range(first + team * stride, schedule.positions, TEAMS * stride):
         tile = my_tile(schedule, position)
         follows, precedes = position > first, position + stride < schedule.positions
-        bias = prefetch_addend(output, shared, tile)
+        bias = prefetch_addend(writer, tile)
 
         step = Int32(0)
         if cutlass.const_expr(PING_PONG):
@@ -566,10 +346,10 @@ def consume(
                 cute.arch.barrier(barrier_id=1 + team, number_of_threads=32 * MMA_WARPS)
         elif cutlass.const_expr(can_defer(output)):
             if follows:  # the last tile's result leaves, a piece for every two k-tiles
-                for piece in cutlass.range_constexpr(pieces):
+                for piece in cutlass.range_constexpr(count_pieces(writer)):
                     end = cutlass.min(step + 2, k_tiles)
                     ring, step = multiply(tiled_mma, acc, shared, ring, step, end), end
-                    store_result(tCrD, output, shared, my_tile(schedule, position - stride), piece)
+                    store_result(writer, tCrD, my_tile(schedule, position - stride), piece)
         ring = multiply(tiled_mma, acc, shared, ring, step, k_tiles)
         if cutlass.const_expr(PING_PONG):
             if precedes:
@@ -578,10 +358,10 @@ def consume(
         release(shared, ring.previous)
 
         if cutlass.const_expr(can_defer(output)) and precedes:
-            for piece in cutlass.range_constexpr(pieces):
-                apply_epilogue(acc, tCrD, bias, output, shared, tile, piece, tiles_done)
+            for piece in cutlass.range_constexpr(count_pieces(writer)):
+                apply_epilogue(writer, acc, tCrD, bias, tile, piece, tiles_done)
         else:
-            write_tile(acc, tCrD, bias, output, shared, tile, tiles_done)
+            write_tile(writer, acc, tCrD, bias, tile, tiles_done)
         tiles_done += 1
     cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive TMA's reads
 
@@ -596,7 +376,6 @@ def kernel(
     k_tiles = cute.ceil_div(inputs.a.tma_tensor.shape[1], TILE_K)
     shared = allocate(inputs, output)
     init_barriers(shared)
-    let_next_kernel_start()
 
     if warp_idx >= MMA_WARPS:
         cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)

@@ -109,11 +109,8 @@ def find_work(shape: cute.Shape, k: Int32, split: Int32, slices: Int32) -> Work:
 def advance(ring: Ring) -> Ring:
     """The next stage. The phase flips with each lap."""
     wraps = ring.stage == STAGES - 1
-    return Ring(
-        Int32(cutlass.select_(wraps, Int32(0), ring.stage + 1)),
-        ring.phase ^ Int32(wraps),
-        ring.stage,
-    )
+    stage = Int32(cutlass.select_(wraps, Int32(0), ring.stage + 1))
+    return Ring(stage, ring.phase ^ Int32(wraps), previous=ring.stage)
 
 
 def allocate(a: cpasync.TmaInfo, b: cpasync.TmaInfo) -> Shared:
@@ -182,12 +179,10 @@ def produce(a: cpasync.TmaInfo, b: cpasync.TmaInfo, shared: Shared, work: Work, 
         cute.arch.mbarrier_wait(shared.empty + stage, ring.phase)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, STAGE_BYTES)
-        cute.copy(
-            b.atom, tBgB[None, k_tile], tBsB[None, stage], tma_bar_ptr=full, cache_policy=b_policy
-        )
-        cute.copy(
-            a.atom, tAgA[None, k_tile], tAsA[None, stage], tma_bar_ptr=full, cache_policy=a_policy
-        )
+        for_a = {"tma_bar_ptr": full, "cache_policy": a_policy}
+        for_b = {"tma_bar_ptr": full, "cache_policy": b_policy}
+        cute.copy(b.atom, tBgB[None, k_tile], tBsB[None, stage], **for_b)
+        cute.copy(a.atom, tAgA[None, k_tile], tAsA[None, stage], **for_a)
         ring = advance(ring)
 
 

@@ -30,7 +30,7 @@ from gemmladder.planning.menu import Choice
 
 SWEEP = tooling.RESULTS / "planner_sweep.json"
 METHOD = timing.Method(rounds=5, burst_ms=1.5, shuffled=True)
-MOST_CHOICES, HOPELESS = 20, 2.0  # choices that are estimated this many times slower are not timed
+MOST_CHOICES, HOPELESS = 16, 1.7  # choices that are estimated this many times slower are not timed
 KINDS = ("mid", "decode", "thin", "mid", "decode", "mid", "thin", "mid", "decode", "thin", "large")
 
 

@@ -37,13 +37,13 @@ class Terms(NamedTuple):
 
 
 RATES = Terms(
-    busiest_macs=0.11,
+    busiest_macs=0.13,
     mean_macs=0.04,
     mean_l2_mb=1.0,
     lone_k_tiles=0.03,
     bare_epilogue_mb=15.0,
     busiest_mb=9.5,
-    l2_mb=15.0,
+    l2_mb=11.0,
     memory_us=1.08,
     launch=1.2,
     late_start=0.5,

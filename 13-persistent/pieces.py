@@ -1,0 +1,263 @@
+"""The epilogue of lesson 13: each warp writes its own rows of a tile, piece by piece.
+
+A warp holds strips of 16 rows. A piece is 32 or 64 columns of a strip, and a chunk is 32 columns of
+a piece. Every warp has a few slots of shared memory to itself, each the size of a piece:
+
+    C --TMA--> a slot --> registers, where it meets the product --> a slot --TMA--> D
+
+So no warp waits for another, and the stages stay free for the next tile.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Float32, Int32, cute
+from cutlass.cute.nvgpu import cpasync, warp
+
+from gemmladder.epilogue import Epilogue, gather, is_row_bias
+
+Bias = tuple[cutlass.Numeric, ...]  # a tile's row bias: lane j holds column j of each chunk
+
+
+class Output(NamedTuple):
+    """What the epilogue works on. `c` and `d` are None where TMA cannot describe the matrix."""
+
+    mC: cute.Tensor | None
+    mD: cute.Tensor
+    c: cpasync.TmaInfo | None
+    d: cpasync.TmaInfo | None
+    epilogue: Epilogue
+
+
+class Writer(NamedTuple):
+    """One warp's means of writing its tiles."""
+
+    output: Output
+    sC: cute.Tensor | None  # (16, piece_n, slots)
+    sD: cute.Tensor  # (16, piece_n, slots)
+    addend_full: cute.Pointer  # a barrier for each slot of C
+    tile_shape: tuple[int, int]
+    team_warps: int  # the warps that share a tile
+
+
+def count_pieces(writer: Writer) -> int:
+    """The pieces that one warp writes for each tile."""
+    return int(cute.size(writer.tile_shape) // writer.team_warps // cute.size(writer.sD.shape[:2]))
+
+
+def make_result(writer: Writer) -> cute.Tensor:
+    """Registers for a thread's part of a tile of D, as (8, 2, chunks, pieces)."""
+    shape = (8, 2, cute.size(writer.sD, mode=[1]) // 32, count_pieces(writer))
+    return cute.make_rmem_tensor(shape, writer.sD.element_type)
+
+
+def piece_of(mX: cute.Tensor, writer: Writer, tile: cute.Coord, piece: int) -> cute.Tensor:
+    """The part of an (M, N, L) tensor that is this warp's `piece`-th of `tile`."""
+    piece_n = cute.size(writer.sD, mode=[1])
+    strip, column = divmod(piece, writer.tile_shape[1] // piece_n)
+    row = strip * writer.team_warps + cute.arch.warp_idx() % writer.team_warps
+    gX = cute.local_tile(mX, writer.tile_shape, tile)
+    return cute.local_tile(gX, (16, piece_n), (row, column))
+
+
+def coordinates_of(writer: Writer, tile: cute.Coord, piece: int) -> cute.Tensor:
+    """The (m, n, l) of each element of a piece."""
+    return piece_of(cute.make_identity_tensor(writer.output.mD.shape), writer, tile, piece)
+
+
+def tma_partition(
+    tma: cpasync.TmaInfo, slot: cute.Tensor, writer: Writer, tile: cute.Coord, piece: int
+) -> tuple[cute.Tensor, cute.Tensor]:
+    """A slot and a piece, each folded into one mode, which a single `cute.copy` moves."""
+    gX = piece_of(tma.tma_tensor, writer, tile, piece)
+    sX, gX = cute.group_modes(slot, 0, 2), cute.group_modes(gX, 0, 2)
+    tXsX, tXgX = cpasync.tma_partition(tma.atom, 0, cute.make_layout(1), sX, gX)
+    return tXsX, tXgX
+
+
+def make_warp_mma() -> cute.TiledMma:
+    """Never issued. A warp holds its 16 rows of WGMMA's result as it would hold `mma.sync`'s."""
+    op = warp.MmaF16BF16Op(cutlass.Float16, Float32, (16, 8, 16))
+    return cute.make_tiled_mma(op, permutation_mnk=(16, 16, 16))
+
+
+def in_chunks(tCxX: cute.Tensor) -> cute.Tensor:
+    """A thread's values as (8, 2, chunks): a chunk is 32 columns wide, in two halves of 16."""
+    return cute.composition(tCxX, cute.make_layout((8, 2, cute.size(tCxX) // 16)))
+
+
+def my_chunks(piece: cute.Tensor) -> cute.Tensor:
+    """This thread's values of a piece."""
+    return in_chunks(make_warp_mma().get_slice(cute.arch.lane_idx()).partition_C(piece))
+
+
+def swizzled_by_offset(slot: cute.Tensor) -> cute.Tensor:
+    """The same slot, with the swizzle moved from its pointer into its layout.
+
+    A thread's offsets are then the same in every slot, and need only a few registers between them.
+    """
+    dtype = slot.element_type
+    vector = 128 // dtype.width  # the swizzle permutes the 16-byte vectors of each row
+    vectors = cute.size(slot, mode=[1]) // vector
+    swizzle = cute.make_swizzle(vectors.bit_length() - 1, vector.bit_length() - 1, 3)
+    pointer = cute.recast_ptr(slot.iterator, dtype=dtype)
+    return cute.make_tensor(pointer, cute.make_composed_layout(swizzle, 0, slot.layout))
+
+
+def row_parity() -> Int32:
+    """1 in the threads that hold odd rows of the accumulator, else 0."""
+    return cute.arch.lane_idx() // 4 % 2
+
+
+def swap_halves_in_odd_rows(tCrX: cute.Tensor) -> None:
+    """Lets an fp32 chunk move between registers and shared memory with no bank conflict.
+
+    A half-warp moves 32 bytes in each of four rows, and the swizzle sends rows 0 and 1 to the same
+    banks, as it does rows 2 and 3. So the odd rows take the chunk's halves in the opposite order.
+    """
+    first, second = tCrX[None, 0].load(), tCrX[None, 1].load()
+    odd = cute.full_like(first, row_parity() == 1, cutlass.Boolean)
+    tCrX[None, 0].store(cute.where(odd, second, first))
+    tCrX[None, 1].store(cute.where(odd, first, second))
+
+
+@cute.jit
+def load_addend(writer: Writer, tile: cute.Coord, piece: cutlass.Constexpr[int]) -> None:
+    """Start loading a piece of C into its slot."""
+    slot = piece % cute.size(writer.sC, mode=[2])
+    sC, full = writer.sC[None, None, slot], writer.addend_full + slot
+    tCsC, tCgC = tma_partition(writer.output.c, sC, writer, tile, piece)
+    piece_bytes = cute.size_in_bytes(sC.element_type, sC.layout)
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive_and_expect_tx(full, piece_bytes)
+    cute.copy(writer.output.c.atom, tCgC, tCsC, tma_bar_ptr=full)
+
+
+def prefetch_addend(writer: Writer, tile: cute.Coord) -> Bias | None:
+    """Start fetching C before the main loop, which hides the wait.
+
+    The first pieces of a full C go to their slots. A row bias is returned in registers.
+    """
+    if writer.sC is not None:
+        for piece in range(min(cute.size(writer.sC, mode=[2]), count_pieces(writer))):
+            load_addend(writer, tile, piece)
+    if not is_row_bias(writer.output.mC):
+        return None
+    cD = cute.local_tile(cute.make_identity_tensor(writer.output.mD.shape), writer.tile_shape, tile)
+    my_columns = cute.logical_divide(cD[0, None], 32)[cute.arch.lane_idx(), None]
+    values = gather(writer.output.mC, my_columns)
+    return tuple(values[chunk] for chunk in range(cute.size(my_columns)))
+
+
+def wait_for_addend(writer: Writer, piece: int, tiles_done: Int32) -> cute.Tensor:
+    """This thread's chunks of a piece of C, once they are in their slot."""
+    slots = cute.size(writer.sC, mode=[2])
+    use, slot = divmod(piece, slots)
+    uses_per_tile = len(range(slot, count_pieces(writer), slots))
+    cute.arch.mbarrier_wait(writer.addend_full + slot, (tiles_done * uses_per_tile + use) & 1)
+    return my_chunks(swizzled_by_offset(writer.sC[None, None, slot]))
+
+
+def read_addend(tCsC: cute.Tensor) -> cute.TensorSSA:
+    """One chunk of C, from shared memory."""
+    tCrC = cute.make_rmem_tensor((8, 2), tCsC.element_type)
+    if tCsC.element_type.width == 32:
+        for half in range(2):
+            cute.autovec_copy(tCsC[None, half ^ row_parity()], tCrC[None, half])
+        swap_halves_in_odd_rows(tCrC)
+    else:
+        cute.autovec_copy(tCsC, tCrC)
+    return tCrC.load()
+
+
+def spread_bias(value: cutlass.Numeric) -> cute.TensorSSA:
+    """One chunk of a row bias, from the lanes that hold its columns."""
+    tCrC = cute.make_rmem_tensor((2, 2, 4), Float32)  # of every 8 columns, 2 neighbours in 2 rows
+    for group, i in itertools.product(range(4), range(2)):
+        column = 8 * group + 2 * (cute.arch.lane_idx() % 4) + i
+        tCrC[i, None, group].fill(cute.arch.shuffle_sync(value.to(Float32), column))
+    return tCrC.load()
+
+
+def apply_epilogue(
+    writer: Writer, acc: cute.Tensor, tCrD: cute.Tensor, bias: Bias | None,
+    tile: cute.Coord, piece: int, tiles_done: Int32,
+) -> None:  # fmt: skip
+    """Turn a piece of the product into that piece of the result, in `tCrD`."""
+    tCsC = wait_for_addend(writer, piece, tiles_done) if writer.sC is not None else None
+    tCcD = my_chunks(coordinates_of(writer, tile, piece))
+    chunks = cute.size(tCcD, mode=[2])
+
+    for i, chunk in enumerate(range(piece * chunks, (piece + 1) * chunks)):
+        if tCsC is not None:
+            addend = read_addend(tCsC[None, None, i])
+        elif bias is not None:
+            addend = spread_bias(bias[chunk % len(bias)])
+        else:
+            addend = gather(writer.output.mC, tCcD[None, None, i])  # any other addend, or nothing
+        result = writer.output.epilogue(in_chunks(acc)[None, None, chunk].load(), addend)
+        tCrD[None, None, i, piece].store(result.to(tCrD.element_type).reshape((8, 2)))
+
+
+def stage_result(tCrD: cute.Tensor, sD: cute.Tensor) -> None:
+    """A piece, from registers to its slot."""
+    if sD.element_type.width == 32:
+        swap_halves_in_odd_rows(tCrD[None, None, 0])
+        for half in range(2):
+            cute.autovec_copy(tCrD[None, half, 0], my_chunks(sD)[None, half ^ row_parity(), 0])
+    else:
+        stmatrix = cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), sD.element_type)
+        thr_copy = cute.make_tiled_copy_C(stmatrix, make_warp_mma()).get_slice(cute.arch.lane_idx())
+        cute.copy(stmatrix, tCrD, in_chunks(thr_copy.partition_D(sD)))
+
+
+@cute.jit
+def store_by_rows(sD: cute.Tensor, mD: cute.Tensor, corner: cute.Coord) -> None:
+    """Write a piece that TMA cannot: the warp takes a row at a time, so its stores coalesce."""
+    first_row, first_column, batch = corner
+    rows = cutlass.min(16, mD.shape[0] - first_row)
+    for chunk in cutlass.range_constexpr(cute.size(sD, mode=[1]) // 32):
+        column = 32 * chunk + cute.arch.lane_idx()
+        gD = cute.domain_offset((first_row,), mD[None, first_column + column, batch])
+        values = cute.make_rmem_tensor(16, sD.element_type)
+        cute.basic_copy(sD[None, column], values)
+        if first_column + column < mD.shape[1]:
+            for row in cutlass.range_constexpr(16):
+                if row < rows:
+                    gD[row] = values[row]
+
+
+def store_result(writer: Writer, tCrD: cute.Tensor, tile: cute.Coord, piece: int) -> None:
+    """A piece, from registers to a slot, and from there to global memory."""
+    d, slots = writer.output.d, cute.size(writer.sD, mode=[2])
+    sD = writer.sD[None, None, piece % slots]
+    if d is not None and (piece == 0 or piece >= slots):  # TMA may still be reading this slot
+        cute.arch.cp_async_bulk_wait_group(slots - 1 if piece else 0, read=True)
+    cute.arch.sync_warp()  # no lane writes the slot before it is free
+    stage_result(tCrD[None, None, None, piece], swizzled_by_offset(sD))
+
+    if d is not None:
+        cute.arch.fence_proxy("async.shared", space="cta")  # TMA must see this thread's writes
+        cute.arch.sync_warp()  # and the other lanes'
+        tDsD, tDgD = tma_partition(d, sD, writer, tile, piece)
+        cute.copy(d.atom, tDsD, tDgD)  # drops whatever lies past the edge
+        cute.arch.cp_async_bulk_commit_group()
+    else:
+        cute.arch.sync_warp()  # each lane reads what others wrote
+        corner = coordinates_of(writer, tile, piece)[0]
+        store_by_rows(swizzled_by_offset(sD), writer.output.mD, corner)
+
+
+def write_tile(
+    writer: Writer, acc: cute.Tensor, tCrD: cute.Tensor, bias: Bias | None,
+    tile: cute.Coord, tiles_done: Int32,
+) -> None:  # fmt: skip
+    """One warp's whole epilogue, with nothing deferred."""
+    for piece in range(count_pieces(writer)):
+        apply_epilogue(writer, acc, tCrD, bias, tile, piece, tiles_done)
+        store_result(writer, tCrD, tile, piece)
+        if writer.sC is not None:
+            ahead = piece + cute.size(writer.sC, mode=[2])
+            if ahead < count_pieces(writer):
+                load_addend(writer, tile, ahead)  # into the slot just read
