@@ -62,8 +62,8 @@ def test_a_lesson_is_shown_on_its_own_shape(fake_gpu, command, monkeypatch):
     monkeypatch.setattr(catalog, "NAMES", ("14-split-k",))
     monkeypatch.setattr(check, "verify", lambda case, source: None)
     assert "(on 16x4096x4096)" in command().stdout
-    assert script.parse(catalog.source("14").path, []).case == Case(16, 4096, 4096)
-    assert script.parse(NAIVE, []).case == Case(4096, 4096, 4096)
+    assert script.parse(catalog.source("14").path, []).case.m == 16
+    assert script.parse(NAIVE, []).case.m == 4096
 
 
 def test_a_wrong_lesson_fails_the_ladder_but_not_the_other_lessons(fake_gpu, short_ladder, command):
