@@ -144,7 +144,7 @@ def store_result(
     thr_mma = tiled_mma.get_slice(cute.arch.thread_idx()[0])
     tCgD = thr_mma.partition_C(cute.local_tile(mD, (TILE_M, TILE_N), tile))
     tCcD = thr_mma.partition_C(coordinates(mD, (TILE_M, TILE_N), tile))
-    for i in cutlass.range_constexpr(THREAD_M * THREAD_N):
+    for i in cutlass.range(THREAD_M * THREAD_N, unroll_full=True):
         if cute.elem_less(tCcD[i], mD.shape):
             tCgD[i] = acc[i].to(mD.element_type)
 

@@ -32,7 +32,7 @@ TILE_M = 128
 TILE_N = 128
 TILE_K = 8
 THREAD_M = 8  # a thread computes THREAD_M x THREAD_N elements of the result
-THREAD_N = 16
+THREAD_N = 16  # so each k takes 6 vectors from shared memory, for 128 FFMAs
 BLOCKS_PER_SM = 2  # the compiler leaves registers for this many
 
 THREADS_M, THREADS_N = TILE_M // THREAD_M, TILE_N // THREAD_N

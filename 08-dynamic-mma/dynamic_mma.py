@@ -312,6 +312,7 @@ def apply_epilogue(
             addend = read_addend(tiled_mma, shared.sC, acc, i)
         else:
             addend = gather(mC, tCcD[None, i, None])  # a bias, odd strides, or nothing
+            cute.arch.sync_warp()  # or the compiler starts every row's loads at once, and spills
         acc[None, i, None].store(epilogue(acc[None, i, None].load(), addend))
 
 
@@ -330,9 +331,7 @@ def store_result(
     tDsD = thr_copy.partition_S(sD)  # (CPY, CPY_M, CPY_N)
     tDgD = thr_copy.partition_D(cute.local_tile(mD, (TILE_M, TILE_N), tile))
     tDcD = thr_copy.partition_D(coordinates(mD, (TILE_M, TILE_N), tile))
-    tDrD = cute.make_fragment_like(tDsD)
-    cute.copy(copy, tDsD, tDrD)
-    cute.copy(copy, tDrD, tDgD, pred=in_bounds(tDcD, mD))
+    cute.copy(copy, tDsD, tDgD, pred=in_bounds(tDcD, mD))
 
 
 @cute.kernel
@@ -343,11 +342,15 @@ def kernel(
     mD: cute.Tensor,  # (M, N, L)
     epilogue: Epilogue,
 ) -> None:
-    tile = cute.idx2crd(cute.arch.block_idx()[0], count_tiles(mD))
+    block, _, _ = cute.arch.block_idx()
+    tile = cute.idx2crd(block, count_tiles(mD))
     tiled_mma = make_tiled_mma(mA.element_type)
     shared = allocate(mA, mB, mC, mD)
 
     acc = multiply(tiled_mma, mA, mB, shared, tile)
+    # Find the tile again, from a copy that the compiler cannot match with `block`. It would
+    # otherwise hold the epilogue's coordinates in registers all through the loop.
+    tile = cute.idx2crd(cute.arch.make_warp_uniform(block), count_tiles(mD))
     if cutlass.const_expr(shared.sC is not None):
         load_addend(mC, shared.sC, tile)
     apply_epilogue(tiled_mma, acc, mC, mD, shared, tile, epilogue)

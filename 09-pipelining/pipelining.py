@@ -35,12 +35,12 @@ from gemmladder.lesson import (
 
 TILE_M = 128
 TILE_N = 128
-TILE_K = 64
+TILE_K = 32  # at 64, two sets of fragments and the addresses can outgrow 128 registers
 WARPS_M = 2  # the warps form a WARPS_M x WARPS_N grid over the tile
 WARPS_N = 4
 BLOCKS_PER_SM = 2  # the compiler leaves registers for this many: 128 each, with 256 threads
 SKIP_PREDICATES = True  # copy the first k-tile without them, where none of it is past an edge
-STAGES = 3  # k-tiles in shared memory
+STAGES = 4  # k-tiles in shared memory
 REG_STAGES = 2  # 2 loads each k-block's fragments one k-block early; 1 loads a k-tile's at once
 GROUP_M = 16  # rows of tiles that neighbouring blocks share, for the sake of the L2 cache
 
@@ -109,8 +109,7 @@ def find_tile(block: Int32, mD: cute.Tensor) -> cute.Coord:
     first_row = index // tiles_n // GROUP_M * GROUP_M
     rows = cutlass.min(GROUP_M, tiles_m - first_row)  # the last group may be short
     index -= first_row * tiles_n
-    tile = (first_row + index % rows, index // rows, batch)
-    return tuple(map(cute.arch.make_warp_uniform, tile))  # kept once a warp, not once a thread
+    return first_row + index % rows, index // rows, batch
 
 
 def contiguous_mode(mX: cute.Tensor) -> int:
@@ -369,6 +368,7 @@ def apply_epilogue(
             addend = read_addend(tiled_mma, shared.sC, acc, i)
         else:
             addend = gather(mC, tCcD[None, i, None])  # a bias, odd strides, or nothing
+            cute.arch.sync_warp()  # or the compiler starts every row's loads at once, and spills
         acc[None, i, None].store(epilogue(acc[None, i, None].load(), addend))
 
 
@@ -387,9 +387,7 @@ def store_result(
     tDsD = thr_copy.partition_S(sD)  # (CPY, CPY_M, CPY_N)
     tDgD = thr_copy.partition_D(cute.local_tile(mD, (TILE_M, TILE_N), tile))
     tDcD = thr_copy.partition_D(coordinates(mD, (TILE_M, TILE_N), tile))
-    tDrD = cute.make_fragment_like(tDsD)
-    cute.copy(copy, tDsD, tDrD)
-    cute.copy(copy, tDrD, tDgD, pred=in_bounds(tDcD, mD))
+    cute.copy(copy, tDsD, tDgD, pred=in_bounds(tDcD, mD))
 
 
 @cute.kernel
