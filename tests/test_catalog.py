@@ -96,3 +96,12 @@ def test_a_lesson_imports_no_other_lesson_and_no_host_plumbing(name):
 def test_importing_the_package_does_not_import_the_dsl():
     code = "import sys, gemmladder; print('cutlass' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_file_edited_after_loading_compiles_as_it_was_loaded(tmp_path):
+    path = tmp_path / "naive.py"
+    path.write_text(catalog.source("01").text)
+    source = catalog.source_at(path)
+    variant = resources.variant_for(source)
+    path.write_text("\n" * 7 + source.text.replace("acc.fill(0.0)", "raise NotImplementedError"))
+    assert "STG" in resources.measure(variant).instructions

@@ -3,6 +3,7 @@
 import ast
 import functools
 import hashlib
+import linecache
 import sys
 import threading
 import types
@@ -71,6 +72,10 @@ class Source:
     def module(self) -> types.ModuleType:
         """The file, executed. This imports the DSL."""
         with DSL_LOCK:
+            # The DSL reads a function's text when it traces it. It must get this text, which names
+            # the cache entry, even if the file has been edited since.
+            lines, filename = self.text.splitlines(keepends=True), str(self.path)
+            linecache.cache[filename] = (len(self.text), None, lines, filename)
             return _execute(self)
 
     @property
