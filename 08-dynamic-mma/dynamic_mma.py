@@ -144,7 +144,8 @@ def make_addend_copy(dtype: type[cutlass.Numeric], tiled_mma: cute.TiledMma) -> 
 def allocate(mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor) -> Shared:
     """One buffer holds A's and B's tiles during the main loop, and C and then D after it."""
     a_bytes, b_bytes = (2 * rows * TILE_K for rows in (TILE_M, TILE_N))
-    widest = max(mX.element_type.width for mX in (mC, mD) if is_row_major(mX))
+    staged: list[cute.Tensor] = [mC, mD] if is_row_major(mC) else [mD]
+    widest = max(mX.element_type.width for mX in staged)
     size = max(a_bytes + b_bytes, TILE_M * TILE_N * widest // 8)
     buffer = cutlass.memory.SmemAllocator().allocate(size, byte_alignment=128)
 
