@@ -100,6 +100,7 @@ def allocate(
 
 @cute.jit
 def init_barriers(shared: Shared) -> None:
+    """Each takes one arrival. The block meets in `allocate_accumulator` before it uses them."""
     if cute.arch.thread_idx()[0] == 0:
         for stage in cutlass.range_constexpr(STAGES):
             cute.arch.mbarrier_init(shared.full + stage, 1)
@@ -166,14 +167,15 @@ def multiply(tiled_mma: cute.TiledMma, acc: cute.Tensor, shared: Shared, k_tiles
         stage, phase = k_tile % STAGES, k_tile // STAGES % 2
         cute.arch.mbarrier_wait(shared.full + stage, phase)
         tcgen05_fence("after_thread_sync")  # orders the MMAs after the wait
+        mma = cute.make_mma_atom(tiled_mma.op)
         for k in cutlass.range_constexpr(TILE_K // 16):
-            mma = cute.make_mma_atom(tiled_mma.op)
             mma.set(tcgen05.Field.ACCUMULATE, k_tile + k > 0)  # the very first MMA overwrites
             cute.gemm(mma, acc, tCrA[None, None, k, stage], tCrB[None, None, k, stage], acc)
-        if k_tile + STAGES < k_tiles:  # an arrival that nobody waits for could outlive the block
+        # The last lap frees nothing: an arrival that nobody waits for could outlive the block.
+        if k_tile + STAGES < k_tiles:
             with cute.arch.elect_one():
                 tcgen05.commit(shared.empty + stage)
-    with cute.arch.elect_one():
+    with cute.arch.elect_one():  # the thread that `cute.gemm` elects: a commit covers only its MMAs
         tcgen05.commit(shared.acc_full)
 
 
@@ -188,7 +190,7 @@ def load_addend(c: cpasync.TmaInfo, shared: Shared, tile: cute.Coord) -> None:
     tCsC, tCgC = tma_partition(c, shared.sC, cute.local_tile(c.tma_tensor, (TILE_M, TILE_N), tile))
     if cute.arch.warp_idx() == 0:
         with cute.arch.elect_one():
-            tile_bytes = cute.size_in_bytes(shared.sC.element_type, shared.sC.layout)
+            tile_bytes = cute.size_in_bytes(c.atom.value_type, c.smem_layout)
             cute.arch.mbarrier_arrive_and_expect_tx(shared.addend_full, tile_bytes)
         cute.copy(c.atom, tCgC, tCsC, tma_bar_ptr=shared.addend_full)
     cute.arch.mbarrier_wait(shared.addend_full, 0)

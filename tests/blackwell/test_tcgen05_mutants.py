@@ -70,7 +70,7 @@ def test_a_wrong_descriptor_step_between_stages_is_found(tmp_path):
 
 
 def test_a_wrong_descriptor_step_along_k_loses_the_proof(tmp_path):
-    """It stays inside its stage, so nothing races. The unbroken case is in the proofs' file."""
+    """It stays inside its stage, so nothing races. Unbroken, this is the proved `row_bias`."""
     broken = mutant({"tCrA[None, None, k, stage]": "tCrA[None, None, k // 2, stage]"}, tmp_path)
     report = verify(broken, Case(M, N, K, addend="row"), tmp_path)
     assert outcome(report) == ("equivalence_not_proven", ["not_proven"])

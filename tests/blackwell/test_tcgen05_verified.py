@@ -19,10 +19,14 @@ CASES = {
     "one_k_tile": Case(M, N, K, FP16, "rr", addend="full", out_dtype=FP32, alpha=0.5, beta=-2.0),
     "ragged_m_and_n": Case(M - 24, N - 56, K, BF16, "cc", addend="full", addend_dtype=BF16),
     "four_blocks": Case(512, 256, 128, BF16, "cr"),
-    "batch": Case(M, N, K, batch=2),
+    "batch": Case(M, N, K, batch=2, addend="full"),
     "row_bias": Case(M, N, K, addend="row"),
 }
 RAGGED_K = Case(M - 28, N - 56, K + 8, addend="full")
+EQUALITY_UNPROVED = {  # sentryward answers `unsupported` when asked for more
+    "ragged_k": RAGGED_K,  # it cannot follow the zeros that TMA fills in along K
+    "column_bias": Case(M, N, K, addend="column"),  # nor a vector with an undefined, unused half
+}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -30,9 +34,10 @@ def test_synchronised_race_free_and_equal_to_the_reference(name, tmp_path):
     assert outcome(verify(LESSON, CASES[name], tmp_path)) == ("verified", [])
 
 
-def test_a_ragged_k_is_synchronised_and_race_free(tmp_path):
-    """Equality is left open: sentryward cannot follow the zeros that TMA fills in along K."""
-    assert outcome(verify(LESSON, RAGGED_K, tmp_path, equivalence=False)) == ("race_free", [])
+@pytest.mark.parametrize("name", EQUALITY_UNPROVED)
+def test_synchronised_and_race_free(name, tmp_path):
+    report = verify(LESSON, EQUALITY_UNPROVED[name], tmp_path, equivalence=False)
+    assert outcome(report) == ("race_free", [])
 
 
 def test_a_ragged_k_multiplies_all_that_tma_delivers(tmp_path):
