@@ -1,5 +1,6 @@
 """`gemm()` against float64, over drawn shapes, strides, offsets, types and broadcasts."""
 
+import functools
 import itertools
 from dataclasses import dataclass, replace
 
@@ -105,7 +106,9 @@ class Call:
         check_operands(inputs, exact=self.integers)
 
 
+@functools.cache
 def storages(column_major, expand=True):
+    column_major = st.booleans() if column_major is None else st.just(column_major)
     aligned = st.builds(
         Storage, column_major, offset=st.sampled_from([0, 8]), gap=st.sampled_from([0, 8, 64])
     )
@@ -121,6 +124,7 @@ def storages(column_major, expand=True):
     return aligned | awkward
 
 
+@functools.cache
 def extents(smallest, largest):
     near_tiles = [tile + d for tile in range(64, largest, 64) for d in (-8, -1, 0, 1, 8)]
     return st.integers(smallest, 20) | st.integers(smallest, largest) | st.sampled_from(near_tiles)
@@ -140,10 +144,10 @@ def calls(draw, template, smallest=1, largest=400):
     )
     return Call(
         case,
-        a=draw(storages(st.just(case.layout[0] == "c"))),
-        b=draw(storages(st.just(case.layout[1] == "c"))),
-        c=draw(storages(st.just(case.addend == "column"))),
-        out=draw(st.none() | storages(st.booleans(), expand=False)),
+        a=draw(storages(case.layout[0] == "c")),
+        b=draw(storages(case.layout[1] == "c")),
+        c=draw(storages(case.addend == "column")),
+        out=draw(st.none() | storages(None, expand=False)),
         unbatched=draw(st.sampled_from(["", "a", "b", "c", "ac", "bc"])),
         integers=draw(st.booleans()),
     )

@@ -208,6 +208,16 @@ class TestGradients:
         assert torch.autograd.gradcheck(function, (a, b, c))
         assert torch.autograd.gradgradcheck(function, (a, b, c), fast_mode=True)
 
+    @pytest.mark.parametrize("shapes", [((4,), (3, 4), ()), ((2, 3, 4), (3, 4), (3,))], ids=str)
+    @pytest.mark.parametrize("contiguous", [False, True])
+    def test_first_and_second_derivatives_of_linear(self, cpu, shapes, contiguous):
+        def function(x, weight, bias):
+            x = x if contiguous else torch.stack([x, x], -1)[..., 0]
+            return linear(x, weight, bias, activation="silu")
+
+        assert torch.autograd.gradcheck(function, doubles(*shapes))
+        assert torch.autograd.gradgradcheck(function, doubles(*shapes), fast_mode=True)
+
     @pytest.mark.parametrize("activation", ACTIVATIONS)
     @pytest.mark.parametrize("fused", [False, True])
     def test_through_an_activation(self, cpu, activation, fused):
@@ -232,24 +242,26 @@ class TestGradients:
         )
         assert_equal(ours, with_gradients(lambda *x: formula(*x, 0.5, 2).float(), inputs))
 
-    def test_the_backward_products_are_ours_and_copy_nothing(self, monkeypatch):
+    @pytest.mark.parametrize("function", [linear, lambda x, weight, bias: gemm(x, weight.T, bias)])
+    def test_the_backward_products_are_ours_and_copy_nothing(self, monkeypatch, function):
         launched = stand_ins.emulate_gpu(monkeypatch)
         x, weight, bias = layer_inputs("cpu", 2, 24, gradients=True)
-        gradients = with_gradients(linear, (x, weight, bias))[1:]
+        gradients = with_gradients(function, (x, weight, bias))[1:]
         assert len(launched) == 3
         assert all(call.plan.copies == () for call, _ in dispatch._prepared.values())
         assert all(gradient.is_contiguous() for gradient in gradients)
 
-        result = linear(x, weight, bias)
+        result = function(x, weight, bias)
         with Operators() as operators:
             result.backward(torch.ones_like(result))
         assert operators.seen.count(OP) == 2
         assert not [seen for seen in operators.seen if "mm." in str(seen).replace("gemm", "")]
 
-    def test_a_frozen_weight_does_not_keep_its_input(self, cpu):
+    @pytest.mark.parametrize("function", [linear, lambda x, weight: gemm(x, weight.T)])
+    def test_a_frozen_weight_does_not_keep_its_input(self, cpu, function):
         x, weight, _ = layer_inputs("cpu", M)
         hidden = x.requires_grad_() + 1
-        result, alive = linear(hidden, weight), weakref.ref(hidden)
+        result, alive = function(hidden, weight), weakref.ref(hidden)
         del hidden
         assert alive() is None
         result.sum().backward()

@@ -1,5 +1,6 @@
 """The derivatives of act(alpha * a @ b + beta * c) with respect to a, b and c."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,26 @@ def differentiate(product: Product, ctx: Any, grad: Tensor) -> tuple[Tensor | No
     if ctx.c_kind and ctx.needs_input_grad[2]:
         grad_c = _addend_gradient(grad, ctx.beta, *ctx.c_kind)
     return grad_a, grad_b, grad_c, None, None, None, None, None
+
+
+def remember_linear(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    wants_x, wants_weight, _ = ctx.needs_input_grad
+    ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None)
+    ctx.x_shape = x.shape
+    ctx.c_kind = None if bias is None else (bias.shape, bias.dtype)
+
+
+def differentiate_linear(product: Product, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """`differentiate` for x @ weight.T + bias, in less host time."""
+    (x, weight), (wants_x, wants_weight, wants_bias) = ctx.saved_tensors, ctx.needs_input_grad
+    *leading, k = ctx.x_shape
+    m, options = math.prod(leading), (None, 1.0, 1.0, None, None, None)
+    rows = grad.reshape(m, grad.shape[-1])
+    return (
+        product(rows, weight, *options).view(*leading, k) if wants_x else None,
+        product(rows.t(), x.view(m, k), *options) if wants_weight else None,
+        _addend_gradient(rows, 1.0, *ctx.c_kind) if wants_bias else None,
+    )
 
 
 def _addend_gradient(grad: Tensor, beta: float, shape: torch.Size, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from gemmladder.errors import ArgumentError
 from gemmladder.planning import problem
 from gemmladder.pytorch import routing
-from gemmladder.runtime import dispatch
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,11 +23,7 @@ def linear(
         bias: (out_features,), in fp32 or that type.
         activation: None, "relu", "gelu", "gelu_tanh" or "silu".
     """
-    if routing.is_direct(x, weight, bias) and x.layout is torch.strided and x.is_contiguous():
-        return dispatch.product(x, weight, bias, 1.0, 1.0, activation, None, None, None, True)
-    a, b = problem.linear_operands(x, weight, bias)
-    result = routing.product(a, b, bias, 1.0, 1.0, activation, None, None)
-    return result if x.ndim == 2 else result.view(*x.shape[:-1], weight.shape[0])
+    return routing.linear(x, weight, bias, activation)
 
 
 class Linear(nn.Linear):

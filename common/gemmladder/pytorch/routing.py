@@ -71,6 +71,20 @@ def product_into(
     return out.copy_(_route(a, b, c, alpha, beta, activation, out.dtype, kernel))
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    """`linear()`. An eager call on a contiguous `x` is spared every view."""
+    if _is_eager(x, weight, bias) and x.layout is torch.strided and x.is_contiguous():
+        x, weight, bias = autocast(x, weight, bias)
+        if not _needs_gradient(x, weight, bias):
+            return dispatch.product(x, weight, bias, 1.0, 1.0, activation, None, None, None, True)
+        problem.check_options(activation)
+        result: Tensor = _EagerLinear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+        return ACTIVATIONS[activation].forward(result) if activation else result
+    a, b = problem.linear_operands(x, weight, bias)
+    result = product(a, b, bias, 1.0, 1.0, activation, None, None)
+    return result if x.ndim == 2 else result.view(*x.shape[:-1], weight.shape[0])
+
+
 def autocast(a: Tensor, b: Tensor, c: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """The operands in autocast's type, if it is on. The addend is never narrowed."""
     if not _is_any_autocast_enabled() or a.is_meta or not torch.is_autocast_enabled(a.device.type):
@@ -115,7 +129,7 @@ def _route(
     a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float,
     activation: str | None, out_dtype: torch.dtype | None, kernel: str | None,
 ) -> Tensor:  # fmt: skip
-    run: gradients.Product
+    run: Any
     if _is_eager(a, b, c):
         if not _needs_gradient(a, b, c):
             return dispatch.product(a, b, c, alpha, beta, activation, out_dtype, None, kernel)
@@ -125,7 +139,8 @@ def _route(
         if kernel is not None and not isinstance(kernel, str):
             raise ArgumentError(f"kernel must be a lesson's folder name, not {kernel!r}")
         run = _TransformedProduct.apply if _are_functorch_transforms_active() else op.gemm
-    return run(a, b, c, alpha, beta, activation, out_dtype, kernel)
+    result: Tensor = run(a, b, c, alpha, beta, activation, out_dtype, kernel)
+    return result
 
 
 class _EagerProduct(torch.autograd.Function):
@@ -139,6 +154,18 @@ class _EagerProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return gradients.differentiate(_route, ctx, grad)
+
+
+class _EagerLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result = dispatch.product(x, weight, bias, 1.0, 1.0, None, None, None, None, True)
+        gradients.remember_linear(ctx, x, weight, bias)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients.differentiate_linear(_route, ctx, grad)
 
 
 class _TransformedProduct(torch.autograd.Function):

@@ -64,7 +64,7 @@ def product(
         pa, pb = a.data_ptr(), b.data_ptr()
         pc = 0 if c is None else c.data_ptr()
         pd = 0 if out is None else out.data_ptr()
-        key = (
+        key: Hashable = (
             a.shape, a.stride(), a.dtype, a.device, a.is_neg(), pa & 15 if pa else None,
             b.shape, b.stride(), b.dtype, b.device, b.is_neg(), pb & 15 if pb else None,
             c is None or (
