@@ -109,7 +109,7 @@ def main(
     report = Report(json_path, metrics=metrics | EXACT, exact_size=EXACT_SIZE)
     products = _compiled_products(names, gpu, report)
 
-    rows = [_heading(*product) for product in products]
+    rows = [heading(*product) for product in products]
     for row, figures in zip(rows, _profile(ncu, products, metrics, gpu), strict=True):
         row |= figures | _derived(figures)
         report.add(row)
@@ -157,7 +157,7 @@ def _cut(case: Case) -> Case:
     return replace(case, m=m, n=n, k=k)
 
 
-def _heading(case: Case, source: Source) -> Row:
+def heading(case: Case, source: Source) -> Row:
     name = options.label(source)
     if (case.m, case.n, case.k) != source.lesson.mnk:
         name += f" on {case.m}x{case.n}x{case.k}"
@@ -187,7 +187,7 @@ def _compiled_products(names: Sequence[str], gpu: Device, report: Report) -> lis
             for variant in precompile.variants_of(*product, gpu):
                 cache.store(variant)
         except Exception as error:
-            report.add(_heading(*product) | {"error": console.one_line(error)})
+            report.add(heading(*product) | {"error": console.one_line(error)})
         else:
             compiled.append(product)
     return compiled

@@ -1,0 +1,78 @@
+"""Rewrites every published figure from benchmarks/results/. Needs no GPU.
+
+    python benchmarks/publish.py
+
+A page holds its figures in blocks, and no measured number stands outside one:
+
+    <!-- figures: NAME ARGUMENT ... -->
+    <!-- end -->
+
+NAME is a key of BLOCKS. Its function takes the results and the arguments, and returns Markdown.
+"""
+
+import re
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+import tooling
+from publishing import chart, lessons, performance, planner
+from publishing.results import NOT_MEASURED, NotMeasured, Results
+
+CHART = tooling.ROOT / "docs" / "ladder.svg"
+BLOCKS: dict[str, Callable[..., str]] = {
+    "counters": lessons.counters,
+    "experiment": lessons.experiment,
+    "headline": performance.headline,
+    "ladder": performance.ladder,
+    "means": performance.means,
+    "losses": performance.losses,
+    "shapes": performance.shapes,
+    "host": performance.host,
+    "model": performance.model,
+    "sanitizers": performance.sanitizers,
+    "machines": performance.machines,
+    "planner": planner.choices,
+}
+
+_START, _END = "<!-- figures:", "<!-- end -->"
+_BLOCK = re.compile(rf"({_START}(.*?)-->).*?{_END}", re.DOTALL)
+
+
+def main() -> None:
+    """Rewrite the pages' figures and the chart from the committed results."""
+    for path, text in publish(Results(tooling.RESULTS)).items():
+        if not path.exists() or path.read_text(encoding="utf-8") != text:
+            path.write_text(text, encoding="utf-8")
+            print(f"rewrote {path.relative_to(tooling.ROOT)}")
+
+
+def pages() -> list[Path]:
+    patterns = ("README.md", "docs/*.md", "[0-9][0-9]-*/README.md")
+    return [path for pattern in patterns for path in sorted(tooling.ROOT.glob(pattern))]
+
+
+def publish(results: Results) -> dict[Path, str]:
+    """What each page, and the chart, should hold."""
+    texts = {path: fill(path.read_text(encoding="utf-8"), results) for path in pages()}
+    return texts | {CHART: chart.ladder(results)}
+
+
+def fill(page: str, results: Results) -> str:
+    """`page` with each of its blocks written anew."""
+    if page.count(_START) != len(_BLOCK.findall(page)):  # or the prose after it would be lost
+        raise ValueError(f"a block lacks its {_END} in the page {page.splitlines()[0]!r}")
+
+    def block(match: re.Match[str]) -> str:
+        name, *arguments = shlex.split(match[2])
+        try:
+            body = BLOCKS[name](results, *arguments)
+        except NotMeasured:
+            body = NOT_MEASURED
+        return f"{match[1]}\n\n{body}\n\n{_END}"
+
+    return _BLOCK.sub(block, page)
+
+
+if __name__ == "__main__":
+    tooling.run(main)

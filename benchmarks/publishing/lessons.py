@@ -1,0 +1,93 @@
+"""The figures of a lesson's page: ncu's counters, and the outcomes of its experiments."""
+
+from collections.abc import Callable
+
+import experiments
+
+from gemmladder.bench.report import Row
+from publishing import markdown
+from publishing.results import NotMeasured, Results
+
+_percent = "{:.1f}%".format
+_count = "{:,.0f}".format
+_warps = "{:.2f}".format
+
+
+def _millions(value: float) -> str:
+    return f"{value / 1e6:,.1f} M"
+
+
+def _megabytes(value: float) -> str:
+    return f"{value / 1e6:,.0f} MB"
+
+
+COUNTERS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "duration_ns": ("Duration", lambda ns: f"{markdown.microseconds(ns / 1000)} µs"),
+    "tensor_pipe_pct": ("Tensor cores busy", _percent),
+    "fma_pipe_pct": ("FMA pipe busy", _percent),
+    "issue_pct": ("Cycles that issue an instruction", _percent),
+    "l1_pct": ("L1 and shared memory, of their peak", _percent),
+    "dram_pct": ("Memory bandwidth, of its peak", _percent),
+    "l2_bytes": ("Traffic in L2", _megabytes),
+    "dram_read_bytes": ("Read from memory", _megabytes),
+    "instructions": ("Instructions, counted once a warp", _millions),
+    "global_load_requests": ("Loads from global memory, counted once a warp", _millions),
+    "global_load_sectors": ("32-byte sectors that they touch", _millions),
+    "shared_load_wavefronts": ("Passes over shared memory, to load", _millions),
+    "shared_store_wavefronts": ("Passes over shared memory, to store from registers", _millions),
+    "shared_wavefronts": ("Passes over shared memory", _count),
+    "shared_excess": ("Those due to bank conflicts", _count),
+    "stall_long_scoreboard": ("Warps waiting for global memory (`long_scoreboard`)", _warps),
+    "stall_short_scoreboard": ("Warps waiting for shared memory (`short_scoreboard`)", _warps),
+    "stall_mio_throttle": ("Warps queueing for shared memory (`mio_throttle`)", _warps),
+    "stall_barrier": ("Warps waiting at a barrier (`barrier`)", _warps),
+    "blocks": ("Blocks", _count),
+    "threads": ("Threads in a block", _count),
+    "registers": ("Registers for each thread", _count),
+    "dynamic_smem_bytes": ("Shared memory for each block, in bytes", _count),
+    "blocks_per_sm": ("Blocks that fit an SM", _count),
+    "resident_blocks": ("Blocks resident, on average", _warps),
+}
+
+
+def counters(results: Results, *arguments: str) -> str:
+    """A table. An argument is a key of COUNTERS, or the name of a kernel in counters.json."""
+    keys = [argument for argument in arguments if argument in COUNTERS]
+    kernels = [argument for argument in arguments if argument not in COUNTERS]
+    document = results.read("counters")
+    profiled = {row["name"]: row for row in document["rows"] if "error" not in row}
+    if not profiled.keys() >= set(kernels):
+        raise NotMeasured(kernels)
+    columns = [profiled[name] for name in kernels]
+
+    def line(key: str) -> list[str]:
+        label, write = COUNTERS[key]
+        if any(key in row["exact"] for row in columns):
+            label += f", at {document['exact_size']} cubed"
+        values = ((row | row["exact"]).get(key) for row in columns)
+        return [label, *("not measured" if value is None else write(value) for value in values)]
+
+    corner = f"[ncu](../docs/performance.md#counters), {markdown.shape(columns[0]['case'])}"
+    return markdown.table([corner, *kernels], map(line, keys))
+
+
+def experiment(results: Results, lesson: str, number: str) -> str:
+    """The outcome of the `number`th command of a lesson's page, if that very command was run."""
+    command = experiments.commands_of(lesson)[int(number) - 1]
+    document = results.read("experiments")
+    for row in document["rows"]:
+        if row["command"] == command and "skipped" not in row:
+            return f"> {_outcome(row, document['machine']['gpu'])}"
+    raise NotMeasured(command)
+
+
+def _outcome(row: Row, gpu: str) -> str:
+    if "refused" in row:
+        return f"Refused: {row['refused']}"
+    if "error" in row:
+        return f"Failed: {row['error']}"
+    edited, default = (markdown.microseconds(row[key]) for key in ("us", "default_us"))
+    return (
+        f"{edited} µs, against {default} µs without `--set`: "
+        f"**{row['speedup']:.2f}** times the speed ({gpu})."
+    )

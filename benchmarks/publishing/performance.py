@@ -1,0 +1,211 @@
+"""The tables of docs/performance.md, and the README's summary of them."""
+
+from collections.abc import Iterator
+
+from gemmladder.bench import suite
+from gemmladder.bench.report import Row
+from publishing import markdown
+from publishing.markdown import microseconds, ratio, table
+from publishing.results import NotMeasured, Results
+
+RUNS = (
+    "ladder", "bench", "bench_h200", "llama", "gpt2_head", "planner_sweep", "experiments",
+    "counters", "sanitize",
+)  # fmt: skip
+
+_CONTENDERS = {
+    "gemm": "`gemm()`",
+    "no_pdl": "Dependent launch off",
+    "padded": "Padded cuBLAS",
+    "quack": "quack",
+}
+_GROUPS = {
+    "large": "Large products",
+    "mid": "Mid-sized products",
+    "decode": "Decoding: a few rows",
+    "thin": "Thin or tiny products",
+    "unaligned": "Rows that do not end on 16 bytes",
+    "fused": "With an addend or an activation",
+    "fp32": "True fp32",
+}
+_VERSIONS = {
+    "torch": "torch",
+    "cuBLAS": "nvidia-cublas",
+    "CuTe DSL": "nvidia-cutlass-dsl",
+    "quack": "quack-kernels",
+}
+
+
+def ladder(results: Results) -> str:
+    """Each lesson, and its gain on the last one that was timed on the same product."""
+
+    def lines() -> Iterator[list[str]]:
+        last: dict[str, float] = {}
+        for row in results.read("ladder")["rows"]:
+            lesson = f"[{row['lesson']}](../{row['lesson']}/README.md)"
+            if "us" not in row:
+                yield [lesson, f"not run: {row['skipped']}" if "skipped" in row else "failed"]
+                continue
+            shape = markdown.shape(row["case"])
+            gain = f"{row['ratio'] / last[shape]:.2f}x" if shape in last else ""
+            last[shape] = row["ratio"]
+            times = microseconds(row["us"]), f"{row['tflops']:.1f}", microseconds(row["cublas_us"])
+            yield [lesson, shape, *times, f"{row['ratio']:.1%}", gain]
+
+    columns = ("Lesson", "Product", "µs", "TFLOP/s", "cuBLAS µs", "Share of cuBLAS", "Gain")
+    return table(columns, lines(), text_columns=2)
+
+
+def headline(results: Results) -> str:
+    """Each group's mean, with its worst and its best shape."""
+    rows = _on_gpu(results, "bench")
+
+    def line(group: str, mean: dict[str, float]) -> list[str]:
+        if "gemm" not in mean:
+            return [_GROUPS[group], "failed"]
+        ratios = [row["ratio"]["gemm"] for row in rows if row["group"] == group]
+        figures = (mean["gemm"], min(ratios), max(ratios))
+        return [_GROUPS[group], str(len(ratios)), *(f"{figure:.2f}" for figure in figures)]
+
+    columns = (results.read("bench")["machine"]["gpu"], "Shapes", "Geometric mean", "Worst", "Best")
+    return table(columns, (line(*item) for item in suite.means(rows).items()))
+
+
+def means(results: Results, run: str) -> str:
+    """The geometric mean of each contender that was timed on all the shapes of a group."""
+    groups = suite.means(_on_gpu(results, run))
+    names = [name for name in _CONTENDERS if any(name in mean for mean in groups.values())]
+    lines = ([group, *_ratios(mean, names)] for group, mean in groups.items())
+    return table(["Group", *(_CONTENDERS[name] for name in names)], lines)
+
+
+def losses(results: Results, run: str) -> str:
+    """Every product on which `gemm()` failed, or a peer was faster."""
+    lines = []
+    for row in _on_gpu(results, run):
+        product = f"- {row['name']} ({row['group']})"
+        if "error" in row:
+            lines.append(f"{product} failed: {row['error']}")
+            continue
+        peers = {"cublas": "cuBLAS", "padded": "padded cuBLAS", "quack": "quack"}
+        gaps = [
+            f"{row['us']['gemm'] / us - 1:.1%} longer than {peers[name]}"
+            for name, us in row["us"].items()
+            if name in peers and markdown.is_loss(us / row["us"]["gemm"])
+        ]
+        if gaps:
+            lines.append(f"{product} takes {', and '.join(gaps)}.")
+    return "\n".join(lines) or "No peer was faster than `gemm()` on any product of this run."
+
+
+def shapes(results: Results, run: str, *groups: str) -> str:
+    """Every product of `groups`; with none named, of the whole run."""
+    rows = [row for row in _on_gpu(results, run) if not groups or row["group"] in groups]
+    if not rows:
+        raise NotMeasured(groups)
+    names = [name for name in _CONTENDERS if any(name in row.get("ratio", ()) for row in rows)]
+
+    def line(row: Row) -> list[str]:
+        if "error" in row:
+            return [row["name"], "failed"]
+        ours, cublas = (microseconds(row["us"][name]) for name in ("gemm", "cublas"))
+        rates = f"{row['tflops']:.1f}", f"{row['tb_per_s']:.2f}"
+        return [
+            row["name"],
+            _kernel(row["plan"]),
+            ours,
+            *rates,
+            cublas,
+            *_ratios(row["ratio"], names),
+        ]
+
+    columns = ("Product", "Kernel", "µs", "TFLOP/s", "TB/s", "cuBLAS µs")
+    return table([*columns, *map(_CONTENDERS.__getitem__, names)], map(line, rows), text_columns=2)
+
+
+def host(results: Results) -> str:
+    rows = [row for row in results.read("bench")["rows"] if row["group"] == "host" and "us" in row]
+    if not rows:
+        raise NotMeasured("host")
+    lines = (
+        [row["name"], *(microseconds(row["us"][name]) for name in ("gemm", "cublas"))]
+        for row in rows
+    )
+    return table(("Product", "`gemm()` µs", "`torch.mm` µs"), lines)
+
+
+def model(results: Results, run: str) -> str:
+    """An example's timings, and how closely the two models agreed."""
+    document = results.read(run)
+    timings = (
+        [
+            row["work"],
+            microseconds(row["stock_us"]),
+            microseconds(row["ours_us"]),
+            ratio(row["stock_us"] / row["ours_us"]),
+        ]
+        for row in document["timings"]
+    )
+    agreement = ([name, f"{value:.1e}"] for name, value in document["agreement"].items())
+    return "\n\n".join(
+        (
+            table(("Work", "Stock µs", "Converted µs", "Ratio"), timings),
+            table(("Compared", "Relative difference"), agreement),
+        )
+    )
+
+
+def sanitizers(results: Results) -> str:
+    verdicts: dict[str, dict[str, str]] = {}
+    for row in results.read("sanitize")["rows"]:
+        verdicts.setdefault(row["kernel"], {})[row["tool"]] = row.get("error", "clean")
+    tools = ("memcheck", "racecheck")
+    lines = (
+        [kernel, *(found.get(tool, "not run") for tool in tools)]
+        for kernel, found in verdicts.items()
+    )
+    return table(("Kernel", *tools), lines, text_columns=3)
+
+
+def machines(results: Results) -> str:
+    """The card, the versions and the bursts behind each file."""
+
+    def line(run: str) -> list[str]:
+        document = results.read(run)
+        machine, method = document["machine"], document.get("method")
+        return [
+            f"[{run}](../benchmarks/results/{run}.json)",
+            *(machine.get(key) or "" for key in ("gpu", "power_limit", "driver")),
+            *(machine["versions"].get(package) or "" for package in _VERSIONS.values()),
+            f"{method['rounds']} x {method['burst_ms']:g} ms" if method else "",
+            machine["date"],
+        ]
+
+    if not (lines := [line(run) for run in RUNS if results.has(run)]):
+        raise NotMeasured(RUNS)
+    columns = ("Results", "Card", "Power limit", "Driver", *_VERSIONS, "Bursts", "Date")
+    return table(columns, lines, text_columns=len(columns))
+
+
+def _on_gpu(results: Results, run: str) -> list[Row]:
+    return [row for row in results.read(run)["rows"] if row["group"] != "host"]
+
+
+def _ratios(found: dict[str, float], names: list[str]) -> list[str]:
+    return [ratio(found[name]) if name in found else "" for name in names]
+
+
+def _kernel(plan: Row) -> str:
+    """The lesson's number and its tile, with whatever else the planner chose."""
+    config = plan["config"]
+    parts = [
+        f"{plan['kernel'][:2]}: {config['TILE_M']}x{config['TILE_N']}",
+        *(["ping-pong"] if config.get("PING_PONG") else []),
+        *(
+            f"{name.lower()} {config[name]}"
+            for name in ("CLUSTER", "SPLIT", "SLICES")
+            if config.get(name, 1) > 1
+        ),
+        *([f"copies {' and '.join(plan['copies'])}"] if plan["copies"] else []),
+    ]
+    return ", ".join(parts)
