@@ -73,7 +73,7 @@ LESSON = Lesson(
     targets=AMPERE_AND_LATER,
     dtypes=ALL_TYPES,
     access=Access(),
-    teaches=("LDG", "FFMA", "STG"),
+    teaches=("LDG", "STG"),
 )
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ BLOCKS_PER_SM = 2  # the compiler leaves registers for this many: 128 each, with
 SKIP_PREDICATES = True  # copy the first k-tile without them, where none of it is past an edge
 STAGES = 4  # k-tiles in shared memory
 REG_STAGES = 2  # 2 loads each k-block's fragments one k-block early; 1 loads a k-tile's at once
-GROUP_M = 16  # rows of tiles that neighbouring blocks share, for the sake of the L2 cache
+GROUP_M = 8  # rows of tiles that neighbouring blocks share, for the sake of the L2 cache
 
 THREADS = 32 * WARPS_M * WARPS_N
 K_BLOCKS = TILE_K // 16  # the MMAs along one k-tile

@@ -177,7 +177,7 @@ def load_addend(c: cpasync.TmaInfo, shared: Shared, tile: cute.Coord) -> None:
     tCsC, tCgC = tma_partition(c, shared.sC, cute.local_tile(c.tma_tensor, (TILE_M, TILE_N), tile))
     if cute.arch.warp_idx() == 0:
         with cute.arch.elect_one():
-            tile_bytes = cute.size_in_bytes(shared.sC.element_type, shared.sC.layout)
+            tile_bytes = cute.size_in_bytes(c.atom.value_type, c.smem_layout)
             cute.arch.mbarrier_arrive_and_expect_tx(shared.addend_full, tile_bytes)
         cute.copy(c.atom, tCgC, tCsC, tma_bar_ptr=shared.addend_full)
     cute.arch.mbarrier_wait(shared.addend_full, 0)
@@ -210,7 +210,8 @@ def apply_epilogue(
         if cutlass.const_expr(shared.sC is not None):
             addend = read_addend(in_chunks(thr_mma.partition_C(shared.sC))[None, None, chunk])
         else:
-            addend = gather(mC, tCcD[None, None, chunk])  # a bias, or nothing
+            addend = gather(mC, tCcD[None, None, chunk])  # a bias, odd strides, or nothing
+            cute.arch.sync_warp()  # or the compiler starts every chunk's loads at once, and spills
         tCrAcc[None, None, chunk].store(epilogue(tCrAcc[None, None, chunk].load(), addend))
 
 
@@ -240,9 +241,10 @@ def store_result(
     sync_mma_warps()  # and everyone else's
     tDsD, tDgD = tma_partition(d, shared.sD, cute.local_tile(d.tma_tensor, (TILE_M, TILE_N), tile))
     if cute.arch.warp_idx() == 0:
-        cute.copy(d.atom, tDsD, tDgD)  # drops whatever lies past the edge
-        cute.arch.cp_async_bulk_commit_group()
-        cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the read
+        with cute.arch.elect_one():  # unlike a load, a store does not elect a thread by itself
+            cute.copy(d.atom, tDsD, tDgD)  # drops whatever lies past the edge
+            cute.arch.cp_async_bulk_commit_group()
+            cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the read
 
 
 @cute.kernel

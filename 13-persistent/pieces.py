@@ -241,7 +241,8 @@ def store_result(writer: Writer, tCrD: cute.Tensor, tile: cute.Coord, piece: int
         cute.arch.fence_proxy("async.shared", space="cta")  # TMA must see this thread's writes
         cute.arch.sync_warp()  # and the other lanes'
         tDsD, tDgD = tma_partition(d, sD, writer, tile, piece)
-        cute.copy(d.atom, tDsD, tDgD)  # drops whatever lies past the edge
+        with cute.arch.elect_one():  # unlike a load, a store does not elect a thread by itself
+            cute.copy(d.atom, tDsD, tDgD)  # drops whatever lies past the edge
         cute.arch.cp_async_bulk_commit_group()
     else:
         cute.arch.sync_warp()  # each lane reads what others wrote

@@ -333,9 +333,10 @@ def write_strip(
 
     if cutlass.const_expr(d is not None):
         tDsD, tDgD = tma_partition(d, sDt, strip_of(d.tma_tensor, work))
-        cute.copy(d.atom, tDsD, tDgD)  # drops whatever lies past the edge
-        cute.arch.cp_async_bulk_commit_group()
-        cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the read
+        with cute.arch.elect_one():  # unlike a load, a store does not elect a thread by itself
+            cute.copy(d.atom, tDsD, tDgD)  # drops whatever lies past the edge
+            cute.arch.cp_async_bulk_commit_group()
+            cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the read
     else:
         store_by_rows(sDt, mDt, cDt[0])
 

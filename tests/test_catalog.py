@@ -8,7 +8,7 @@ import pytest
 import sweep
 
 from gemmladder import ArgumentError, ConfigError, catalog
-from gemmladder.harness.resources import variant_for
+from gemmladder.harness.resources import measure, variant_for
 
 TEXT = """
 TILE = 4  # tunable
@@ -102,6 +102,6 @@ def test_a_file_edited_after_loading_compiles_as_it_was_loaded(tmp_path):
     path = tmp_path / "naive.py"
     path.write_text(catalog.source("01").text)
     source = catalog.source_at(path)
-    variant = resources.variant_for(source)
+    variant = variant_for(source)
     path.write_text("\n" * 7 + source.text.replace("acc.fill(0.0)", "raise NotImplementedError"))
-    assert "STG" in resources.measure(variant).instructions
+    assert "STG" in measure(variant).instructions

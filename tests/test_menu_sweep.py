@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 # Between them: each kind of epilogue and store, and both major modes of both operands.
 RECIPES = [sweep.HALF_RECIPES[i] for i in (0, 2, 6, 9)]
 TILES = [
-    Choice(menu.PORTABLE, menu.PORTABLE_WARPS),
+    Choice(menu.PORTABLE, menu.PORTABLE_TILE),
     *(Choice(menu.PERSISTENT, tile) for tile in menu.PERSISTENT_TILES),
     *(Choice(menu.SPLIT_K, tile) for tile in menu.SPLIT_K_TILES),
 ]
@@ -40,6 +40,11 @@ def test_menu(choice, recipe):
         shapes = [(5 * m - 8, 3 * n - 8, k + 8), (3 * m + 1, 4 * n + 8, 19 * k * parts - 8)]
         for case in recipe.cases(shapes):
             check.verify(case, choice.source.with_constants(settings), aligned=recipe.aligned)
+
+
+@pytest.mark.parametrize("recipe", sweep.FP32_RECIPES, ids=str)
+def test_fp32_menu(recipe):
+    sweep.run(Choice(menu.FP32, menu.FP32_TILE).source, recipe)
 
 
 @pytest.mark.parametrize("tile", [{}, menu.SPLIT_K_TILES[-1]], ids=["narrow", "square"])

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import cutlass
 from cutlass import Float32, cute
 
-Values = cute.TensorSSA
+Values: TypeAlias = cute.TensorSSA
 
 
 def _sigmoid_of_log2(x: Values) -> Values:

@@ -16,7 +16,10 @@ from gemmladder.planning.problem import Problem
 FP32, PORTABLE = "04-vectorized-copy", "09-pipelining"
 PERSISTENT, SPLIT_K = "13-persistent", "14-split-k"
 
-PORTABLE_WARPS: Constants = {"WARPS_M": 2, "WARPS_N": 2}  # fewer, larger warp tiles are faster
+# Small blocks waste less of the last wave.
+FP32_TILE: Constants = {"TILE_M": 64, "TILE_K": 16, "THREAD_N": 8, "BLOCKS_PER_SM": 3}
+# Four warps with large tiles read less shared memory than eight, and have registers to spare.
+PORTABLE_TILE: Constants = {"WARPS_M": 2, "WARPS_N": 2, "TILE_K": 64, "STAGES": 3}
 PERSISTENT_TILES: tuple[Constants, ...] = (
     *(
         {"TILE_M": 128, "TILE_N": n, "TILE_K": 64, "PING_PONG": False}
@@ -49,9 +52,9 @@ class Choice:
 def choices(problem: Problem, device: Device, lesson: str | None = None) -> list[Choice]:
     """What is worth considering for `problem`, among one lesson's configurations or among all."""
     if problem.a.dtype == "float32":
-        found = [Choice(FP32, {})]
+        found = [Choice(FP32, FP32_TILE)]
     elif device.arch != "sm_90a" or lesson == PORTABLE:
-        found = [Choice(PORTABLE, PORTABLE_WARPS)]
+        found = [Choice(PORTABLE, PORTABLE_TILE)]
     else:
         found = [*_persistent(problem), *_split_k(problem, device)]
     return [choice for choice in found if lesson in (None, choice.lesson)]
