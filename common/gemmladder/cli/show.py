@@ -1,0 +1,34 @@
+"""`gemmladder show`: pictures of a lesson's real layouts."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gemmladder.cli.inspect import _find
+from gemmladder.errors import ArgumentError
+from gemmladder.harness import options
+
+
+def show(
+    lesson: Annotated[
+        str, typer.Argument(help="A folder name such as 07-ldmatrix, its number, or a .py file.")
+    ],
+    settings: options.SetOption = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default pictures/LESSON.")
+    ] = None,
+) -> None:
+    """Draw a lesson's threads, banks, shared memory and pipeline as SVG files. Needs no GPU."""
+    from gemmladder.pictures import gallery, svg  # refuses, if matplotlib is missing
+
+    source = options.with_settings(_find(lesson), settings)
+    folder = out or Path("pictures", source.name)
+    pictures = gallery.pictures(source)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, canvas in pictures.items():
+            (folder / name).write_text(svg.render(canvas), encoding="utf-8")
+            print(f"{folder / name}: {canvas.words[0].text}")
+    except OSError as error:
+        raise ArgumentError(f"cannot write pictures to {folder}: {error.strerror}") from None
