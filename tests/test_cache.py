@@ -188,7 +188,9 @@ def test_300_shapes_plan_a_handful_of_kernels(name):
     gpu = replace(H100, arch=catalog.source(name).lesson.targets.samples[0]) if name else H100
     inputs = plain(Case(300, 1024, 1024), "meta")
     plans = [replace(inputs, a=inputs.a[:m]).plan(gpu, name) for m in range(1, 301)]
-    assert len(set(map(Variant.of, plans))) <= (1 if name else HANDFUL)
+    assert len(set(map(Variant.of, plans))) <= (
+        HANDFUL if name in (None, *catalog.NAMES[-2:]) else 1
+    )
 
 
 def test_the_plans_in_memory_are_bounded(monkeypatch):

@@ -19,10 +19,11 @@ NAN, INF = torch.nan, torch.inf
 PERSISTENT, SPLIT_K = "13-persistent", "14-split-k"
 CLUSTERED = [
     (None, {}),
-    (PERSISTENT, {}),
+    (PERSISTENT, {"CLUSTER": 2}),
     (PERSISTENT, {"CLUSTER": 1}),
-    (PERSISTENT, {"TILE_N": 128, "PING_PONG": True}),
-    (PERSISTENT, {"TILE_M": 64, "TILE_N": 128, "PING_PONG": True, "CLUSTER": 1}),
+    (PERSISTENT, {"CLUSTER": 2, "TILE_M": 128, "TILE_N": 128, "PING_PONG": True}),
+    (PERSISTENT, {"CLUSTER": 1, "TILE_M": 64, "TILE_N": 128, "PING_PONG": True}),
+    (SPLIT_K, {"SPLIT": 3, "TILE_M": 128, "TILE_N": 128, "TILE_K": 64}),
     *((SPLIT_K, {"SPLIT": split}) for split in range(1, 9)),
     (SPLIT_K, {"SPLIT": 1, "SLICES": 4}),
     (SPLIT_K, {"SPLIT": 2, "SLICES": 3}),
@@ -69,6 +70,15 @@ def assert_exact_inside_margins(kernel, case, aligned=True):
         check_operands(inputs, exact=True)
 
 
+def assert_pipeline_is_exact(kernel):
+    plan = explain(*operands(136, 136, 512, 2), kernel=kernel)
+    stages = 16 if plan.kernel in (PERSISTENT, SPLIT_K) else plan.config.get("STAGES", 2)
+    for k_tiles in range(1, 2 * stages + 2):
+        for extra in (0, 8):
+            k = k_tiles * plan.config.get("TILE_K", 16) + extra
+            assert_exact_inside_margins(kernel, Case(136, 136, k, batch=2))
+
+
 def assert_repeatable(kernel, case):
     """500 runs beside a stream that takes SMs and bandwidth at uneven moments."""
     inputs = plain(case, "cuda")
@@ -92,13 +102,7 @@ class TestEveryKernel:
         assert (gemm(a, b.T, kernel=kernel) == 8).all()
 
     def test_pipeline_start_and_end(self, kernel):
-        config = explain(*operands(136, 136, 512, 2), kernel=kernel).config
-        derived = kernel in (None, PERSISTENT, SPLIT_K)
-        stages = 16 if derived else config.get("STAGES", 2)
-        for k_tiles in range(1, 2 * stages + 2):
-            for extra in (0, 8):
-                k = k_tiles * config.get("TILE_K", 16) + extra
-                assert_exact_inside_margins(kernel, Case(136, 136, k, batch=2))
+        assert_pipeline_is_exact(kernel)
 
     @pytest.mark.parametrize("aligned", [True, False])
     def test_stores_past_the_edge(self, kernel, aligned):
@@ -228,6 +232,9 @@ class TestClusters:
         splits = explain(*operands(8, 8, 8), kernel=clustered).kernel == SPLIT_K
         shape = (72, 2056, 2056) if splits else (2056, 4360, 328)
         assert_repeatable(clustered, Case(*shape, addend=addend, addend_dtype="bfloat16"))
+
+    def test_pipeline_start_and_end(self, clustered):
+        assert_pipeline_is_exact(clustered)
 
     def test_no_block_leaves_early(self, clustered):
         """Odd counts of tiles, and fewer k-tiles than blocks, leave part of a cluster idle."""

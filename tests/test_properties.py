@@ -183,7 +183,7 @@ SHARDS = (
     (None, {}, template(FP32, "rr")),
     (None, {}, template(FP32, "cc", "full", activation="gelu")),
     *((name, {}, case) for name, case in zip(catalog.NAMES, itertools.cycle(TEMPLATES[1:]))),
-    ("13-persistent", {}, TEMPLATES[1]),
+    ("13-persistent", {"CLUSTER": 2}, TEMPLATES[1]),
     ("13-persistent", {"TILE_M": 128, "TILE_N": 128, "PING_PONG": True}, TEMPLATES[4]),
     ("14-split-k", {"SPLIT": 5}, TEMPLATES[2]),
     ("14-split-k", {"SPLIT": 3, "SLICES": 2}, TEMPLATES[1]),
