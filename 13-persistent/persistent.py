@@ -3,7 +3,7 @@
 In lesson 11 every tile pays for a cold start and an epilogue. Here a block works through many
 tiles, and its producer loads the next tile while the consumers finish this one. Around that idea:
 
-- scheduler.py orders the tiles so that their operands stay in L2;
+- scheduler.py orders the tiles so that their operands stay in L2, and ZIGZAG and `l2_policy` help;
 - the stages never drain, so the epilogue gets small buffers of its own. In pieces.py each warp
   writes its rows piece by piece, and waits for no other warp;
 - the epilogue hides behind a main loop. With DEFER_STORES a result waits in registers and leaves
@@ -59,8 +59,6 @@ DEPENDENT_LAUNCH = True
 CLUSTER = 2  # blocks above one another, which share their tile of B
 BAND = 16  # the height of the scheduler's bands, in tiles
 SMS = 132  # the library passes the GPU's own count
-FEWEST = 1
-EVICT = 1
 
 MMA_WARPS = 8
 THREADS = 32 * MMA_WARPS + 128  # registers are traded by whole warpgroups, so the producer gets one
@@ -123,7 +121,7 @@ class Inputs(NamedTuple):
 
 def divide_shared_memory(mC: cute.Tensor | None, mD: cute.Tensor) -> Buffers:
     """Give the epilogue its minimum, the stages all they can use, and D's slots the rest."""
-    c_bytes = mC.element_type.width // 8 if is_row_major(mC) else 0
+    c_bytes = mC.element_type.width // 8 if mC is not None and is_row_major(mC) else 0
     d_bytes = mD.element_type.width // 8
     piece_n = 64 if TILE_N % 64 == 0 and max(c_bytes, d_bytes) == 2 else 32  # 128 bytes at most
     c_slot, d_slot = (MMA_WARPS * 16 * piece_n * size for size in (c_bytes, d_bytes))
@@ -211,25 +209,24 @@ def tma_partition(
     return tXsX, tXgX
 
 
-def l2_policy(read_once: cutlass.Boolean) -> Int64:
-    """What nobody will read again should leave L2 first, and not push out the other operand."""
+def l2_policy(readers: Int32) -> Int64:
+    """A tile that one or two blocks read, at the same time, should be the first to leave L2."""
     first, normal = (
         cute.arch.inline_ptx(
             f"createpolicy.fractional.L2::{kind}.b64 {{$w0}}, 1.0;", write_only_types=[Int64]
         )
         for kind in ("evict_first", "evict_normal")
     )
-    return Int64(cutlass.select_(read_once, first, normal))
+    return Int64(cutlass.select_(readers <= 2, first, normal))
 
 
 @cute.jit
-def produce(inputs: Inputs, shared: Shared, schedule: Schedule, k_tiles: Int32, evict) -> None:
+def produce(inputs: Inputs, shared: Shared, schedule: Schedule, k_tiles: Int32) -> None:
     """Keep every stage loading, from one tile into the next. One warp runs this."""
     a, b, half_b = inputs
     first, stride = cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0]
     paired = cute.arch.cluster_size() > 1
-    a_policy = l2_policy((schedule.columns == 1) & (evict == 1) | (evict == 2))
-    b_policy = l2_policy((schedule.rows == 1) & (evict == 1) | (evict >= 2))
+    a_policy, b_policy = l2_policy(schedule.columns), l2_policy(schedule.rows)
     ring = Ring(Int32(0), Int32(1), Int32(0))  # a new barrier counts phase 1 as over: no first wait
     backwards = cutlass.Boolean(False)
 
@@ -367,9 +364,7 @@ def consume(
 
 
 @cute.kernel
-def kernel(
-    inputs: Inputs, output: Output, tiled_mma: cute.TiledMma, schedule: Schedule, evict: Int32
-) -> None:
+def kernel(inputs: Inputs, output: Output, tiled_mma: cute.TiledMma, schedule: Schedule) -> None:
     warp_idx = cute.arch.warp_idx()
     if warp_idx == 0:
         prefetch_descriptors(*inputs, output.c, output.d)
@@ -380,7 +375,7 @@ def kernel(
     if warp_idx >= MMA_WARPS:
         cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
         if warp_idx == MMA_WARPS:
-            produce(inputs, shared, schedule, k_tiles, evict)
+            produce(inputs, shared, schedule, k_tiles)
     else:
         cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
         consume(tiled_mma, output, shared, schedule, k_tiles)
@@ -423,7 +418,7 @@ def make_tiled_mma(mA: cute.Tensor, mB: cute.Tensor) -> cute.TiledMma:
 @cute.jit
 def launch(
     mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
-    epilogue: Epilogue, stream: CUstream, cluster: Int32, band: Int32, sms: Int32, fewest: Int32, evict: Int32,
+    epilogue: Epilogue, stream: CUstream, cluster: Int32, band: Int32, sms: Int32,
 ) -> None:  # fmt: skip
     stages, piece_n, _ = divide_shared_memory(mC, mD)
     load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
@@ -435,10 +430,8 @@ def launch(
     d = make_tma(store, mD, (16, piece_n)) if cutlass.const_expr(is_row_major(mD)) else None
     inputs, output = Inputs(a, b, half_b), Output(mC, mD, c, d, epilogue)
     schedule = make_schedule(count_tiles(mD.shape, cluster), band // cluster)
-    workers = cutlass.min(schedule.positions, sms // cluster)
-    if fewest == 1:
-        workers = count_workers(schedule.positions, sms // cluster)
-    kernel(inputs, output, make_tiled_mma(mA, mB), schedule, evict).launch(
+    workers = count_workers(schedule.positions, sms // cluster)
+    kernel(inputs, output, make_tiled_mma(mA, mB), schedule).launch(
         grid=[workers * cluster],
         block=[THREADS],
         cluster=[cluster, 1, 1],
@@ -455,7 +448,7 @@ LESSON = Lesson(
     dtypes=HALF_TYPES,
     access=Access(a=EITHER_MAJOR, b=EITHER_MAJOR, c=ROW_MAJOR, d=ROW_MAJOR + ANY_STRIDES),
     teaches=("UTMALDG", "HGMMA", "USETMAXREG", "UCGABAR_WAIT", "ACQBULK", "STSM", "UTMASTG"),
-    run_time=("CLUSTER", "BAND", "SMS", "FEWEST", "EVICT"),
+    run_time=("CLUSTER", "BAND", "SMS"),
 )
 
 if __name__ == "__main__":

@@ -122,16 +122,17 @@ def swap_halves_in_odd_rows(tCrX: cute.Tensor) -> None:
     tCrX[None, 1].store(cute.where(odd, first, second))
 
 
-@cute.jit
-def load_addend(writer: Writer, tile: cute.Coord, piece: cutlass.Constexpr[int]) -> None:
+def load_addend(writer: Writer, tile: cute.Coord, piece: int) -> None:
     """Start loading a piece of C into its slot."""
-    slot = piece % cute.size(writer.sC, mode=[2])
-    sC, full = writer.sC[None, None, slot], writer.addend_full + slot
-    tCsC, tCgC = tma_partition(writer.output.c, sC, writer, tile, piece)
+    c, sC = writer.output.c, writer.sC
+    assert c is not None and sC is not None
+    slot = piece % cute.size(sC, mode=[2])
+    sC, full = sC[None, None, slot], writer.addend_full + slot
+    tCsC, tCgC = tma_partition(c, sC, writer, tile, piece)
     piece_bytes = cute.size_in_bytes(sC.element_type, sC.layout)
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive_and_expect_tx(full, piece_bytes)
-    cute.copy(writer.output.c.atom, tCgC, tCsC, tma_bar_ptr=full)
+    cute.copy(c.atom, tCgC, tCsC, tma_bar_ptr=full)
 
 
 def prefetch_addend(writer: Writer, tile: cute.Coord) -> Bias | None:
@@ -146,12 +147,13 @@ def prefetch_addend(writer: Writer, tile: cute.Coord) -> Bias | None:
         return None
     cD = cute.local_tile(cute.make_identity_tensor(writer.output.mD.shape), writer.tile_shape, tile)
     my_columns = cute.logical_divide(cD[0, None], 32)[cute.arch.lane_idx(), None]
-    values = gather(writer.output.mC, my_columns)
+    values: cute.TensorSSA = gather(writer.output.mC, my_columns)
     return tuple(values[chunk] for chunk in range(cute.size(my_columns)))
 
 
 def wait_for_addend(writer: Writer, piece: int, tiles_done: Int32) -> cute.Tensor:
     """This thread's chunks of a piece of C, once they are in their slot."""
+    assert writer.sC is not None
     slots = cute.size(writer.sC, mode=[2])
     use, slot = divmod(piece, slots)
     uses_per_tile = len(range(slot, count_pieces(writer), slots))

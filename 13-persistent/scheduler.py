@@ -13,12 +13,13 @@ This is plain integer arithmetic, so it runs in a kernel and, in the tests, on P
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import cutlass
 from cutlass import Int32, cute
 
-Divisor = cute.FastDivmodDivisorV2  # divides by multiplying, with a factor worked out on the host
+# Divides by multiplying, with a factor that is worked out on the host.
+Divisor: TypeAlias = cute.FastDivmodDivisorV2
 
 
 class Schedule(NamedTuple):

@@ -43,7 +43,6 @@ STAGES = 5
 DEPENDENT_LAUNCH = True
 SPLIT = 2  # blocks in a cluster
 SLICES = 1  # clusters for each tile
-EVICT = 1
 
 MMA_WARPS = TILE_N // 16  # each holds a strip of D^T: 16 x TILE_M
 THREADS = 32 * MMA_WARPS + 32
@@ -57,7 +56,7 @@ LAG = 1 if TILE_M >= 128 else 0  # a narrow WGMMA is soon over, so wait for it a
 require(TILE_M in range(16, 257, 16), "TILE_M must be a multiple of 16, up to WGMMA's 256")
 require(TILE_N in (64, 128), "TILE_N must be 64 or 128: one or two warpgroups of 64 columns")
 require(TILE_K in range(16, 257, 16), "TILE_K must be a multiple of WGMMA's 16, up to TMA's 256")
-require(STAGES >= 2, "STAGES must be at least 2: a stage is freed once the next one is in use")
+require(STAGES >= 2, "STAGES must be at least 2: one to multiply and one to fill")
 require(1 <= SPLIT <= MAX_SPLIT, f"SPLIT is the size of a cluster: 1 to {MAX_SPLIT} blocks")
 require(1 <= SLICES <= 256, "SLICES must be 1 to 256")
 
@@ -152,22 +151,22 @@ def tma_partition(
     return tXsX, tXgX
 
 
-def l2_policy(read_once: cutlass.Boolean) -> Int64:
-    """What nobody will read again should leave L2 first, and not push out the other operand."""
+def l2_policy(readers: Int32) -> Int64:
+    """A tile that one or two blocks read, at the same time, should be the first to leave L2."""
     first, normal = (
         cute.arch.inline_ptx(
             f"createpolicy.fractional.L2::{kind}.b64 {{$w0}}, 1.0;", write_only_types=[Int64]
         )
         for kind in ("evict_first", "evict_normal")
     )
-    return Int64(cutlass.select_(read_once, first, normal))
+    return Int64(cutlass.select_(readers <= 2, first, normal))
 
 
 @cute.jit
-def produce(a: cpasync.TmaInfo, b: cpasync.TmaInfo, shared: Shared, work: Work, evict) -> None:
+def produce(a: cpasync.TmaInfo, b: cpasync.TmaInfo, shared: Shared, work: Work) -> None:
     """Keep every stage loading. One warp runs this."""
-    a_policy = l2_policy((b.tma_tensor.shape[0] <= TILE_N) & (evict == 1) | (evict == 2))
-    b_policy = l2_policy((a.tma_tensor.shape[0] <= TILE_M) & (evict == 1) | (evict >= 2))
+    rows, columns, _ = count_tiles((a.tma_tensor.shape[0], b.tma_tensor.shape[0], 1))
+    a_policy, b_policy = l2_policy(columns), l2_policy(rows)
     ring = Ring(Int32(0), Int32(1), Int32(0))  # a new barrier counts phase 1 as over: no first wait
     gA = cute.local_tile(a.tma_tensor, (TILE_M, TILE_K), (work.tile_m, None, work.batch))
     gB = cute.local_tile(b.tma_tensor, (TILE_N, TILE_K), (work.tile_n, None, work.batch))
@@ -313,7 +312,6 @@ def store_by_rows(sDt: cute.Tensor, mDt: cute.Tensor, corner: cute.Coord) -> Non
             mDt[first_n + n, first_m + m, batch] = sDt[n, m]
 
 
-@cute.jit
 def write_strip(
     acc: cute.Tensor, mCt: cute.Tensor | None, mDt: cute.Tensor, d: cpasync.TmaInfo | None,
     shared: Shared, work: Work, split: Int32, epilogue: Epilogue,
@@ -331,7 +329,7 @@ def write_strip(
     cute.arch.fence_proxy("async.shared", space="cta")  # TMA must see this thread's writes
     cute.arch.sync_warp()  # and the other lanes'
 
-    if cutlass.const_expr(d is not None):
+    if d is not None:
         tDsD, tDgD = tma_partition(d, sDt, strip_of(d.tma_tensor, work))
         with cute.arch.elect_one():  # unlike a load, a store does not elect a thread by itself
             cute.copy(d.atom, tDsD, tDgD)  # drops whatever lies past the edge
@@ -345,7 +343,7 @@ def write_strip(
 def kernel(
     a: cpasync.TmaInfo, b: cpasync.TmaInfo, d: cpasync.TmaInfo | None,
     mCt: cute.Tensor | None, mDt: cute.Tensor, tiled_mma: cute.TiledMma, epilogue: Epilogue,
-    split: Int32, slices: Int32, evict: Int32,
+    split: Int32, slices: Int32,
 ) -> None:  # fmt: skip
     warp_idx = cute.arch.warp_idx()
     if warp_idx == MMA_WARPS:
@@ -358,7 +356,7 @@ def kernel(
     let_next_kernel_start()
 
     if warp_idx == MMA_WARPS:
-        produce(a, b, shared, work, evict)
+        produce(a, b, shared, work)
         sync_cluster()
     else:
         acc = multiply(tiled_mma, shared, work)
@@ -441,7 +439,7 @@ def transposed(mX: cute.Tensor | None) -> cute.Tensor | None:
 @cute.jit
 def launch_product(
     mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
-    epilogue: Epilogue, stream: CUstream, split: Int32, slices: Int32, evict: Int32,
+    epilogue: Epilogue, stream: CUstream, split: Int32, slices: Int32,
 ) -> None:  # fmt: skip
     load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
     a = make_tma(load, mA, (TILE_M, TILE_K, STAGES))
@@ -451,18 +449,8 @@ def launch_product(
         if cutlass.const_expr(is_row_major(mD))
         else None
     )
-    kernel(
-        a,
-        b,
-        d,
-        transposed(mC),
-        transposed(mD),
-        make_tiled_mma(mA, mB),
-        epilogue,
-        split,
-        slices,
-        evict,
-    ).launch(
+    mCt, mDt, tiled_mma = transposed(mC), transposed(mD), make_tiled_mma(mA, mB)
+    kernel(a, b, d, mCt, mDt, tiled_mma, epilogue, split, slices).launch(
         grid=[cute.size(count_tiles(mD.shape)) * split],
         block=[THREADS],
         cluster=[split, 1, 1],
@@ -475,14 +463,14 @@ def launch_product(
 @cute.jit
 def launch(
     mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
-    epilogue: Epilogue, stream: CUstream, split: Int32, slices: Int32, evict: Int32,
+    epilogue: Epilogue, stream: CUstream, split: Int32, slices: Int32,
     mWorkspace: cute.Tensor | None = None,  # (M, N, L * SLICES) in fp32, if SLICES > 1
 ) -> None:  # fmt: skip
     if cutlass.const_expr(mWorkspace is None):
-        launch_product(mA, mB, mC, mD, epilogue, stream, split, slices, evict)
+        launch_product(mA, mB, mC, mD, epilogue, stream, split, slices)
     else:
         unchanged = Epilogue(alpha=Float32(1), beta=Float32(0), activation=None)
-        launch_product(mA, mB, None, mWorkspace, unchanged, stream, split, slices, evict)
+        launch_product(mA, mB, None, mWorkspace, unchanged, stream, split, slices)
         add_slices(mWorkspace, mC, mD, epilogue, slices).launch(
             grid=[cute.size(count_row_parts(mD))],
             block=[256],
@@ -494,12 +482,12 @@ def launch(
 
 LESSON = Lesson(
     idea="few tiles, long K: cluster split-K, swapped operands",
-    builds_on="13-persistent",
+    builds_on="11-warp-specialization",
     targets=HOPPER,
     dtypes=HALF_TYPES,
     access=Access(a=EITHER_MAJOR, b=EITHER_MAJOR, d=ROW_MAJOR + ANY_STRIDES),
     teaches=("UTMALDG", "HGMMA", "UCGABAR_WAIT", "STAS", "ACQBULK", "STSM", "UTMASTG"),
-    run_time=("SPLIT", "SLICES", "EVICT"),
+    run_time=("SPLIT", "SLICES"),
     mnk=(16, 4096, 4096),
 )
 

@@ -69,7 +69,7 @@ class Variant:
 
 
 def slots(placements: Sequence[Placement | None]) -> tuple[Slot | None, ...]:
-    return tuple(placed and Slot(placed.matrix.dtype, placed.form) for placed in placements)
+    return tuple(Slot(x.matrix.dtype, x.form) if x else None for x in placements)
 
 
 def table(
