@@ -30,7 +30,7 @@ MMA_THREADS = 128 * (TILE_M // 64)
 MMA_WARPS = MMA_THREADS // 32
 THREADS = MMA_THREADS + 128  # registers are traded by whole warpgroups, so the producer gets one
 STAGE_BYTES = 2 * (TILE_M + TILE_N) * TILE_K
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232  # 128 * 40 + 256 * 232 fit an SM's 65,536
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240  # 128 * 24 + 256 * 240 fit an SM's 65,536
 
 require(TILE_M in (64, 128), "TILE_M must be 64 or 128: one or two warpgroups of 64 rows")
 require(TILE_N in range(32, 257, 32), "TILE_N must be a multiple of 32, up to WGMMA's 256")

@@ -3,7 +3,7 @@
 In lesson 11 every tile pays for a cold start and an epilogue. Here a block works through many
 tiles, and its producer loads the next tile while the consumers finish this one. Around that idea:
 
-- scheduler.py orders the tiles so that their operands stay in L2, and ZIGZAG and `l2_policy` help;
+- scheduler.py orders the tiles so that their operands stay in L2;
 - the stages never drain, so the epilogue gets small buffers of its own. In pieces.py each warp
   writes its rows piece by piece, and waits for no other warp;
 - the epilogue hides behind a main loop. With DEFER_STORES a result waits in registers and leaves
@@ -27,6 +27,7 @@ from cutlass.utils import hopper_helpers
 from gemmladder.epilogue import Epilogue, is_row_bias, is_row_major
 from gemmladder.kernels.pieces import (
     Output,
+    Tile,
     Writer,
     apply_epilogue,
     count_pieces,
@@ -35,7 +36,7 @@ from gemmladder.kernels.pieces import (
     store_result,
     write_tile,
 )
-from gemmladder.kernels.scheduler import Schedule, count_workers, make_schedule, tile_at
+from gemmladder.kernels.scheduler import Schedule, count_workers, make_schedule, step_back, tile_at
 from gemmladder.lesson import (
     ANY_STRIDES,
     EITHER_MAJOR,
@@ -54,8 +55,8 @@ MAX_STAGES = 8  # as many as fit beside the epilogue's buffers, up to this
 PING_PONG = False  # whether each of the two consumers takes a tile of its own, or both share one
 DEFER_STORES = True  # applies where a 16-bit result fits in registers beside the accumulator
 ADDEND_SLOTS = 2  # pieces of C in flight for each warp
-ZIGZAG = True  # run K backwards in every other tile, to start on the part of A that is still in L2
 DEPENDENT_LAUNCH = True
+CLUSTER_LAUNCH = True  # False compiles for plain blocks, which small products run faster on
 CLUSTER = 2  # blocks above one another, which share their tile of B
 BAND = 16  # the height of the scheduler's bands, in tiles
 SMS = 132  # the library passes the GPU's own count
@@ -68,7 +69,7 @@ STRIPS = TILE_M // (16 * TEAM_WARPS)  # of 16 rows each, in one warp's accumulat
 ACC_REGISTERS = STRIPS * TILE_N // 2
 STAGE_BYTES = 2 * (TILE_M + TILE_N) * TILE_K
 BUFFER_BYTES = 226 * 1024  # of a block's 227 KB; the rest is for the barriers
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232  # 128 * 40 + 256 * 232 fit an SM's 65,536
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232  # this producer also runs the scheduler
 
 require(
     TILE_M in range(16 * TEAM_WARPS, 257, 16 * TEAM_WARPS),
@@ -80,6 +81,7 @@ require(ACC_REGISTERS <= 192, "the tile's accumulator does not fit in a team's r
 require(MAX_STAGES >= 2, "MAX_STAGES must be at least 2: a stage is freed once the next is in use")
 require(ADDEND_SLOTS >= 1, "ADDEND_SLOTS must be at least 1")
 require(CLUSTER in (1, 2), "CLUSTER must be 1 or 2: a tile of B is loaded whole or in halves")
+require(CLUSTER_LAUNCH or CLUSTER == 1, "CLUSTER must be 1 without CLUSTER_LAUNCH")
 require(min(BAND, SMS) >= CLUSTER, "BAND and SMS must each hold at least one cluster")
 
 
@@ -137,10 +139,13 @@ def count_tiles(shape: cute.Shape, cluster: Int32) -> cute.Shape:
     return cute.ceil_div(shape, (cluster * TILE_M, TILE_N, 1))
 
 
-def my_tile(schedule: Schedule, position: Int32) -> cute.Coord:
+def my_tile(schedule: Schedule, position: Int32, output: Output) -> Tile:
     """This block's part of the cluster's tile at `position`. It may lie past the edge."""
     row, column, batch = tile_at(schedule, position)
-    return row * cute.arch.cluster_size() + cute.arch.block_idx_in_cluster(), column, batch
+    row = row * cute.arch.grid_dim()[0] + cute.arch.block_idx()[0]
+    (m, n, _), piece_n = output.mD.shape, divide_shared_memory(output.mC, output.mD).piece_n
+    back = step_back(row, TILE_M, m, 16), step_back(column, TILE_N, n, piece_n)
+    return Tile((row, column, batch), *back)
 
 
 def allocate(inputs: Inputs, output: Output) -> Shared:
@@ -209,54 +214,42 @@ def tma_partition(
     return tXsX, tXgX
 
 
-def l2_policy(readers: Int32) -> Int64:
-    """A tile that one or two blocks read, at the same time, should be the first to leave L2."""
-    first, normal = (
-        cute.arch.inline_ptx(
-            f"createpolicy.fractional.L2::{kind}.b64 {{$w0}}, 1.0;", write_only_types=[Int64]
-        )
-        for kind in ("evict_first", "evict_normal")
-    )
-    return Int64(cutlass.select_(readers <= 2, first, normal))
-
-
 @cute.jit
-def produce(inputs: Inputs, shared: Shared, schedule: Schedule, k_tiles: Int32) -> None:
+def produce(
+    inputs: Inputs, output: Output, shared: Shared, schedule: Schedule, k_tiles: Int32
+) -> None:
     """Keep every stage loading, from one tile into the next. One warp runs this."""
     a, b, half_b = inputs
-    first, stride = cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0]
-    paired = cute.arch.cluster_size() > 1
-    a_policy, b_policy = l2_policy(schedule.columns), l2_policy(schedule.rows)
+    (rank, first, _), (cluster, stride, _) = cute.arch.block_idx(), cute.arch.grid_dim()
     ring = Ring(Int32(0), Int32(1), Int32(0))  # a new barrier counts phase 1 as over: no first wait
-    backwards = cutlass.Boolean(False)
 
     for position in range(first, schedule.positions, stride):
-        tile_m, tile_n, batch = my_tile(schedule, position)
-        gA = cute.local_tile(a.tma_tensor, (TILE_M, TILE_K), (tile_m, None, batch))
-        gB = cute.local_tile(b.tma_tensor, (TILE_N, TILE_K), (tile_n, None, batch))
+        (tile_m, tile_n, batch), strips_back, pieces_back = my_tile(schedule, position, output)
+        mA = cute.domain_offset((-strips_back * 16, 0, 0), a.tma_tensor)
+        mB = cute.domain_offset((-pieces_back * cute.size(shared.sD, mode=[1]), 0, 0), b.tma_tensor)
+        gA = cute.local_tile(mA, (TILE_M, TILE_K), (tile_m, None, batch))
+        gB = cute.local_tile(mB, (TILE_N, TILE_K), (tile_n, None, batch))
         tAsA, tAgA = tma_partition(a, shared.sA, gA)  # (TMA, stages), (TMA, k_tiles)
         tBsB, tBgB = tma_partition(b, shared.sB, gB)
-        tHsB, tHgB = tma_partition(half_b, shared.sB, gB, cute.arch.block_idx_in_cluster(), 2)
+        tHsB, tHgB = tma_partition(half_b, shared.sB, gB, share=rank, shares=2)
         wait_for_previous_kernel()
 
-        for step in cutlass.range(k_tiles, unroll=1):
-            k_tile = cutlass.select_(backwards, k_tiles - 1 - step, step)
+        for k_tile in cutlass.range(k_tiles, unroll=1):
             stage, full = ring.stage, shared.full + ring.stage
             cute.arch.mbarrier_wait(shared.empty + stage, ring.phase)
             with cute.arch.elect_one():  # these bytes include the half that the other block sends
                 cute.arch.mbarrier_arrive_and_expect_tx(full, STAGE_BYTES)
-            for_a = {"tma_bar_ptr": full, "cache_policy": a_policy}
-            for_b = {"tma_bar_ptr": full, "cache_policy": b_policy}
-            cute.copy(a.atom, tAgA[None, k_tile], tAsA[None, stage], **for_a)
-            if paired:
-                to_both = {**for_b, "mcast_mask": cutlass.Int16(0b11)}
+            cute.copy(a.atom, tAgA[None, k_tile], tAsA[None, stage], tma_bar_ptr=full)
+            if cluster > 1:
+                to_both = {"tma_bar_ptr": full, "mcast_mask": cutlass.Int16(0b11)}
                 cute.copy(half_b.atom, tHgB[None, k_tile], tHsB[None, stage], **to_both)
             else:
-                cute.copy(b.atom, tBgB[None, k_tile], tBsB[None, stage], **for_b)
+                cute.copy(b.atom, tBgB[None, k_tile], tBsB[None, stage], tma_bar_ptr=full)
             ring = advance(shared, ring)
-        backwards ^= cutlass.Boolean(ZIGZAG)
 
-    if paired:  # the other block still arrives on our barriers, so we must not leave before it has
+    if (
+        cluster > 1
+    ):  # the other block still arrives on our barriers: we must not leave before it has
         for _ in cutlass.range(count_stages(shared), unroll=1):
             cute.arch.mbarrier_wait(shared.empty + ring.stage, ring.phase)
             ring = advance(shared, ring)
@@ -323,7 +316,7 @@ def consume(
 ) -> None:
     """Multiply and write this team's tiles: all of the block's, or every other one."""
     team = cute.arch.warp_idx() // TEAM_WARPS if PING_PONG else 0
-    first, stride = cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0]
+    first, stride = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
     writer = Writer(output, shared.sC, shared.sD, shared.addend_full, (TILE_M, TILE_N), TEAM_WARPS)
     acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, TILE_N)), Float32)
     tCrD = make_result(writer)
@@ -332,7 +325,7 @@ def consume(
     let_next_kernel_start()
 
     for position in range(first + team * stride, schedule.positions, TEAMS * stride):
-        tile = my_tile(schedule, position)
+        tile = my_tile(schedule, position, output)
         follows, precedes = position > first, position + stride < schedule.positions
         bias = prefetch_addend(writer, tile)
 
@@ -343,10 +336,11 @@ def consume(
                 cute.arch.barrier(barrier_id=1 + team, number_of_threads=32 * MMA_WARPS)
         elif cutlass.const_expr(can_defer(output)):
             if follows:  # the last tile's result leaves, a piece for every two k-tiles
+                last_tile = my_tile(schedule, position - stride, output)
                 for piece in cutlass.range_constexpr(count_pieces(writer)):
                     end = cutlass.min(step + 2, k_tiles)
                     ring, step = multiply(tiled_mma, acc, shared, ring, step, end), end
-                    store_result(writer, tCrD, my_tile(schedule, position - stride), piece)
+                    store_result(writer, tCrD, last_tile, piece)
         ring = multiply(tiled_mma, acc, shared, ring, step, k_tiles)
         if cutlass.const_expr(PING_PONG):
             if precedes:
@@ -364,18 +358,19 @@ def consume(
 
 
 @cute.kernel
-def kernel(inputs: Inputs, output: Output, tiled_mma: cute.TiledMma, schedule: Schedule) -> None:
+def kernel(
+    inputs: Inputs, output: Output, tiled_mma: cute.TiledMma, schedule: Schedule, k_tiles: Int32
+) -> None:
     warp_idx = cute.arch.warp_idx()
     if warp_idx == 0:
         prefetch_descriptors(*inputs, output.c, output.d)
-    k_tiles = cute.ceil_div(inputs.a.tma_tensor.shape[1], TILE_K)
     shared = allocate(inputs, output)
     init_barriers(shared)
 
     if warp_idx >= MMA_WARPS:
         cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
         if warp_idx == MMA_WARPS:
-            produce(inputs, shared, schedule, k_tiles)
+            produce(inputs, output, shared, schedule, k_tiles)
     else:
         cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
         consume(tiled_mma, output, shared, schedule, k_tiles)
@@ -431,10 +426,11 @@ def launch(
     inputs, output = Inputs(a, b, half_b), Output(mC, mD, c, d, epilogue)
     schedule = make_schedule(count_tiles(mD.shape, cluster), band // cluster)
     workers = count_workers(schedule.positions, sms // cluster)
-    kernel(inputs, output, make_tiled_mma(mA, mB), schedule).launch(
-        grid=[workers * cluster],
+    k_tiles = cute.ceil_div(mA.shape[1], TILE_K)
+    kernel(inputs, output, make_tiled_mma(mA, mB), schedule, k_tiles).launch(
+        grid=[cluster, workers],
         block=[THREADS],
-        cluster=[cluster, 1, 1],
+        cluster=[cluster, 1, 1] if CLUSTER_LAUNCH else None,
         min_blocks_per_mp=1,  # without a register limit to start from, setmaxnreg is ignored
         use_pdl=DEPENDENT_LAUNCH,
         stream=stream,

@@ -20,6 +20,14 @@ from gemmladder.epilogue import Epilogue, gather, is_row_bias
 Bias = tuple[cutlass.Numeric, ...]  # a tile's row bias: lane j holds column j of each chunk
 
 
+class Tile(NamedTuple):
+    """A tile of D. At an edge, the accumulator holds it moved back: see `scheduler.step_back`."""
+
+    coord: cute.Coord
+    strips_back: Int32
+    pieces_back: Int32
+
+
 class Output(NamedTuple):
     """What the epilogue works on. `c` and `d` are None where TMA cannot describe the matrix."""
 
@@ -52,22 +60,30 @@ def make_result(writer: Writer) -> cute.Tensor:
     return cute.make_rmem_tensor(shape, writer.sD.element_type)
 
 
-def piece_of(mX: cute.Tensor, writer: Writer, tile: cute.Coord, piece: int) -> cute.Tensor:
-    """The part of an (M, N, L) tensor that is this warp's `piece`-th of `tile`."""
+def piece_of(mX: cute.Tensor, writer: Writer, tile: Tile, piece: int) -> cute.Tensor:
+    """The part of an (M, N, L) tensor that is this warp's `piece`-th of `tile`.
+
+    In a tile that has stepped back, the first strips and pieces are a neighbour's. They wrap around
+    to the part that lies past the edge, where nothing is stored.
+    """
     piece_n = cute.size(writer.sD, mode=[1])
-    strip, column = divmod(piece, writer.tile_shape[1] // piece_n)
+    rows, columns = writer.tile_shape[0] // 16, writer.tile_shape[1] // piece_n
+    strip, column = divmod(piece, columns)
     row = strip * writer.team_warps + cute.arch.warp_idx() % writer.team_warps
-    gX = cute.local_tile(mX, writer.tile_shape, tile)
-    return cute.local_tile(gX, (16, piece_n), (row, column))
+    place = (
+        (row + 2 * rows - tile.strips_back) % rows,
+        (column + columns - tile.pieces_back) % columns,
+    )
+    return cute.local_tile(cute.local_tile(mX, writer.tile_shape, tile.coord), (16, piece_n), place)
 
 
-def coordinates_of(writer: Writer, tile: cute.Coord, piece: int) -> cute.Tensor:
+def coordinates_of(writer: Writer, tile: Tile, piece: int) -> cute.Tensor:
     """The (m, n, l) of each element of a piece."""
     return piece_of(cute.make_identity_tensor(writer.output.mD.shape), writer, tile, piece)
 
 
 def tma_partition(
-    tma: cpasync.TmaInfo, slot: cute.Tensor, writer: Writer, tile: cute.Coord, piece: int
+    tma: cpasync.TmaInfo, slot: cute.Tensor, writer: Writer, tile: Tile, piece: int
 ) -> tuple[cute.Tensor, cute.Tensor]:
     """A slot and a piece, each folded into one mode, which a single `cute.copy` moves."""
     gX = piece_of(tma.tma_tensor, writer, tile, piece)
@@ -122,7 +138,7 @@ def swap_halves_in_odd_rows(tCrX: cute.Tensor) -> None:
     tCrX[None, 1].store(cute.where(odd, first, second))
 
 
-def load_addend(writer: Writer, tile: cute.Coord, piece: int) -> None:
+def load_addend(writer: Writer, tile: Tile, piece: int) -> None:
     """Start loading a piece of C into its slot."""
     c, sC = writer.output.c, writer.sC
     assert c is not None and sC is not None
@@ -135,7 +151,7 @@ def load_addend(writer: Writer, tile: cute.Coord, piece: int) -> None:
     cute.copy(c.atom, tCgC, tCsC, tma_bar_ptr=full)
 
 
-def prefetch_addend(writer: Writer, tile: cute.Coord) -> Bias | None:
+def prefetch_addend(writer: Writer, tile: Tile) -> Bias | None:
     """Start fetching C before the main loop, which hides the wait.
 
     The first pieces of a full C go to their slots. A row bias is returned in registers.
@@ -145,8 +161,11 @@ def prefetch_addend(writer: Writer, tile: cute.Coord) -> Bias | None:
             load_addend(writer, tile, piece)
     if not is_row_bias(writer.output.mC):
         return None
-    cD = cute.local_tile(cute.make_identity_tensor(writer.output.mD.shape), writer.tile_shape, tile)
-    my_columns = cute.logical_divide(cD[0, None], 32)[cute.arch.lane_idx(), None]
+    cD = cute.local_tile(
+        cute.make_identity_tensor(writer.output.mD.shape), writer.tile_shape, tile.coord
+    )
+    row = cute.domain_offset((-tile.pieces_back * cute.size(writer.sD, mode=[1]),), cD[0, None])
+    my_columns = cute.logical_divide(row, 32)[cute.arch.lane_idx(), None]
     values: cute.TensorSSA = gather(writer.output.mC, my_columns)
     return tuple(values[chunk] for chunk in range(cute.size(my_columns)))
 
@@ -184,7 +203,7 @@ def spread_bias(value: cutlass.Numeric) -> cute.TensorSSA:
 
 def apply_epilogue(
     writer: Writer, acc: cute.Tensor, tCrD: cute.Tensor, bias: Bias | None,
-    tile: cute.Coord, piece: int, tiles_done: Int32,
+    tile: Tile, piece: int, tiles_done: Int32,
 ) -> None:  # fmt: skip
     """Turn a piece of the product into that piece of the result, in `tCrD`."""
     tCsC = wait_for_addend(writer, piece, tiles_done) if writer.sC is not None else None
@@ -230,7 +249,7 @@ def store_by_rows(sD: cute.Tensor, mD: cute.Tensor, corner: cute.Coord) -> None:
                     gD[row] = values[row]
 
 
-def store_result(writer: Writer, tCrD: cute.Tensor, tile: cute.Coord, piece: int) -> None:
+def store_result(writer: Writer, tCrD: cute.Tensor, tile: Tile, piece: int) -> None:
     """A piece, from registers to a slot, and from there to global memory."""
     d, slots = writer.output.d, cute.size(writer.sD, mode=[2])
     sD = writer.sD[None, None, piece % slots]
@@ -254,7 +273,7 @@ def store_result(writer: Writer, tCrD: cute.Tensor, tile: cute.Coord, piece: int
 
 def write_tile(
     writer: Writer, acc: cute.Tensor, tCrD: cute.Tensor, bias: Bias | None,
-    tile: cute.Coord, tiles_done: Int32,
+    tile: Tile, tiles_done: Int32,
 ) -> None:  # fmt: skip
     """One warp's whole epilogue, with nothing deferred."""
     for piece in range(count_pieces(writer)):

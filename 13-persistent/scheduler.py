@@ -61,6 +61,17 @@ def tile_at(schedule: Schedule, position: Int32) -> tuple[Int32, Int32, Int32]:
     return band_index * schedule.band + row, column, batch
 
 
+def step_back(index: Int32, size: int, extent: Int32, unit: int) -> Int32:
+    """By how many `unit`s to move the `index`-th tile of `size` back, so that it ends at `extent`.
+
+    TMA takes several times as long to fill a row past the edge with zeros as to load a real one.
+    So a tile that hangs over the edge loads some of its neighbour's rows instead, and drops them.
+    """
+    start = index * (size // unit)
+    overhang = start + size // unit - (extent + unit - 1) // unit
+    return cutlass.max(cutlass.min(overhang, start), 0)
+
+
 def count_workers(positions: Int32, most: Int32) -> Int32:
     """The fewest workers that need no more rounds than `most` would. The idle SMs save power."""
     rounds = (positions + most - 1) // most

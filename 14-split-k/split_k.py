@@ -15,6 +15,7 @@ at any shape, on sm_90a, and writes a result of any strides. A block computes on
 multicast, so large products belong to lesson 13.
 """
 
+import math
 from typing import NamedTuple
 
 import cutlass
@@ -47,8 +48,10 @@ SLICES = 1  # clusters for each tile
 MMA_WARPS = TILE_N // 16  # each holds a strip of D^T: 16 x TILE_M
 THREADS = 32 * MMA_WARPS + 32
 STAGE_BYTES = 2 * (TILE_M + TILE_N) * TILE_K
+BOX_M = TILE_M // 4 if TILE_M % 32 == 0 else 8  # the rows of a box: see `load_boxes`
+BOX_K = math.gcd(TILE_K, 64)  # as wide as the swizzle
 STRIP_BYTES = 4 * 16 * TILE_M
-MAX_SPLIT = 8  # the largest cluster that every Hopper GPU can launch
+MAX_SPLIT, ADD_THREADS = 8, 256  # the largest portable cluster, and a block of `add_slices`
 INBOX_STRIPS = max(-(-MMA_WARPS // split) * split for split in range(1, MAX_SPLIT + 1))
 BUFFER_BYTES = max(STAGES * STAGE_BYTES, INBOX_STRIPS * STRIP_BYTES)
 LAG = 1 if TILE_M >= 128 else 0  # a narrow WGMMA is soon over, so wait for it and free its stage
@@ -80,6 +83,14 @@ class Ring(NamedTuple):
     previous: Int32  # the stage before
 
 
+class Inputs(NamedTuple):
+    """What the producer loads."""
+
+    a: cpasync.TmaInfo
+    b: cpasync.TmaInfo
+    box_a: cpasync.TmaInfo | None  # a K-major A again, in boxes of a few rows
+
+
 class Work(NamedTuple):
     """One block's part of the product."""
 
@@ -87,9 +98,9 @@ class Work(NamedTuple):
     tile_n: Int32
     batch: Int32
     out_batch: Int32  # each slice has a result of its own
-    part: Int32  # it takes k-tiles part, part + parts, and so on: with few k-tiles, perhaps none
+    part: Int32  # it takes the k-tiles part, part + parts, and so on
     parts: Int32
-    k_tiles: Int32  # of the whole K
+    steps: Int32  # how many those are: with a short K, perhaps none
 
 
 def count_tiles(shape: cute.Shape) -> cute.Shape:
@@ -100,9 +111,9 @@ def count_tiles(shape: cute.Shape) -> cute.Shape:
 def find_work(shape: cute.Shape, k: Int32, split: Int32, slices: Int32) -> Work:
     """A tile's blocks take its k-tiles in turn, so together they read long runs of each row."""
     tile_m, tile_n, out_batch = cute.idx2crd(cute.arch.cluster_idx()[0], count_tiles(shape))
-    part = out_batch % slices * split + cute.arch.block_idx_in_cluster()
-    batch, k_tiles = out_batch // slices, cute.ceil_div(k, TILE_K)
-    return Work(tile_m, tile_n, batch, out_batch, part, slices * split, k_tiles)
+    part, parts = out_batch % slices * split + cute.arch.block_idx_in_cluster(), slices * split
+    steps = (cute.ceil_div(k, TILE_K) - part + parts - 1) // parts
+    return Work(tile_m, tile_n, out_batch // slices, out_batch, part, parts, steps)
 
 
 def advance(ring: Ring) -> Ring:
@@ -151,37 +162,68 @@ def tma_partition(
     return tXsX, tXgX
 
 
-def l2_policy(readers: Int32) -> Int64:
-    """A tile that one or two blocks read, at the same time, should be the first to leave L2."""
-    first, normal = (
-        cute.arch.inline_ptx(
-            f"createpolicy.fractional.L2::{kind}.b64 {{$w0}}, 1.0;", write_only_types=[Int64]
-        )
-        for kind in ("evict_first", "evict_normal")
-    )
-    return Int64(cutlass.select_(readers <= 2, first, normal))
+@cute.jit
+def load_tile(
+    tma: cpasync.TmaInfo, tXgX: cute.Tensor, tXsX: cute.Tensor, full: cute.Pointer, readers: Int32
+) -> None:
+    """A tile that only one or two blocks read is the first to leave L2, so that the rest can stay.
+
+    Other tiles get no policy at all: with any, even `evict_normal`, shared tiles load more slowly.
+    """
+    if readers <= 2:
+        ptx = "createpolicy.fractional.L2::evict_first.b64 {$w0}, 1.0;"
+        policy = cute.arch.inline_ptx(ptx, write_only_types=[Int64])
+        cute.copy(tma.atom, tXgX, tXsX, tma_bar_ptr=full, cache_policy=policy)
+    else:
+        cute.copy(tma.atom, tXgX, tXsX, tma_bar_ptr=full)
 
 
 @cute.jit
-def produce(a: cpasync.TmaInfo, b: cpasync.TmaInfo, shared: Shared, work: Work) -> None:
+def load_boxes(
+    box_a: cpasync.TmaInfo, sA: cute.Tensor, tile: cute.Coord, boxes: Int32, full: cute.Pointer
+) -> None:
+    """Load only the first `boxes` of a tile of A.
+
+    TMA takes several times as long to fill a row past the edge with zeros as to load a real one.
+    The rows left out keep whatever they held, which reaches only results that are never stored.
+    """
+    gA = cute.local_tile(box_a.tma_tensor, (TILE_M, TILE_K), tile)
+    tAsA, tAgA = tma_partition(box_a, *(cute.flat_divide(xA, (BOX_M, BOX_K)) for xA in (sA, gA)))
+    for box in cutlass.range_constexpr(TILE_M // BOX_M - 1):  # (TMA, boxes along M, boxes along K)
+        if box < boxes:
+            cute.copy(box_a.atom, tAgA[None, box, None], tAsA[None, box, None], tma_bar_ptr=full)
+
+
+@cute.jit
+def produce(inputs: Inputs, shared: Shared, work: Work) -> None:
     """Keep every stage loading. One warp runs this."""
-    rows, columns, _ = count_tiles((a.tma_tensor.shape[0], b.tma_tensor.shape[0], 1))
-    a_policy, b_policy = l2_policy(columns), l2_policy(rows)
-    ring = Ring(Int32(0), Int32(1), Int32(0))  # a new barrier counts phase 1 as over: no first wait
+    a, b, box_a = inputs
+    m, n = a.tma_tensor.shape[0], b.tma_tensor.shape[0]
+    tiles_m, tiles_n, _ = count_tiles((m, n, 1))
     gA = cute.local_tile(a.tma_tensor, (TILE_M, TILE_K), (work.tile_m, None, work.batch))
     gB = cute.local_tile(b.tma_tensor, (TILE_N, TILE_K), (work.tile_n, None, work.batch))
     tAsA, tAgA = tma_partition(a, shared.sA, gA)  # (TMA, STAGES), (TMA, k_tiles)
     tBsB, tBgB = tma_partition(b, shared.sB, gB)
+    boxes = Int32(TILE_M // BOX_M)
+    if cutlass.const_expr(box_a is not None):
+        boxes = cutlass.min(boxes, cute.ceil_div(m - work.tile_m * TILE_M, BOX_M))
+    stage_bytes = 2 * (boxes * BOX_M + TILE_N) * TILE_K
+    ring = Ring(Int32(0), Int32(1), Int32(0))  # a new barrier counts phase 1 as over: no first wait
 
-    for k_tile in cutlass.range(work.part, work.k_tiles, work.parts, unroll=1):
-        stage, full = ring.stage, shared.full + ring.stage
+    for step in cutlass.range(work.steps, unroll=1):
+        k_tile, stage, full = work.part + step * work.parts, ring.stage, shared.full + ring.stage
         cute.arch.mbarrier_wait(shared.empty + stage, ring.phase)
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(full, STAGE_BYTES)
-        for_a = {"tma_bar_ptr": full, "cache_policy": a_policy}
-        for_b = {"tma_bar_ptr": full, "cache_policy": b_policy}
-        cute.copy(b.atom, tBgB[None, k_tile], tBsB[None, stage], **for_b)
-        cute.copy(a.atom, tAgA[None, k_tile], tAsA[None, stage], **for_a)
+            cute.arch.mbarrier_arrive_and_expect_tx(full, stage_bytes)
+        if step == 0:  # as late as can be: everything above overlaps the previous kernel
+            wait_for_previous_kernel()
+        load_tile(b, tBgB[None, k_tile], tBsB[None, stage], full, readers=tiles_m)
+        if boxes == TILE_M // BOX_M:
+            load_tile(a, tAgA[None, k_tile], tAsA[None, stage], full, readers=tiles_n)
+        elif cutlass.const_expr(box_a is not None):
+            load_boxes(
+                box_a, shared.sA[None, None, stage], (work.tile_m, k_tile, work.batch), boxes, full
+            )
         ring = advance(ring)
 
 
@@ -198,7 +240,7 @@ def let_next_kernel_start() -> None:
 
 
 @cute.jit
-def multiply(tiled_mma: cute.TiledMma, shared: Shared, work: Work) -> cute.Tensor:
+def multiply(tiled_mma: cute.TiledMma, shared: Shared, steps: Int32) -> cute.Tensor:
     """The main loop. Returns this thread's part of B A^T, over the block's part of K."""
     thr_mma = tiled_mma.get_slice(cute.arch.warp_idx() // 4 * 128)
     tCrB = tiled_mma.make_fragment_A(thr_mma.partition_A(shared.sB))  # (MMA, MMA_N, MMA_K, STAGES)
@@ -209,14 +251,14 @@ def multiply(tiled_mma: cute.TiledMma, shared: Shared, work: Work) -> cute.Tenso
     mma.set(warpgroup.Field.ACCUMULATE, True)
     ring = Ring(Int32(0), Int32(0), Int32(0))
 
-    for k_tile in cutlass.range(work.part, work.k_tiles, work.parts, unroll=1):
+    for step in cutlass.range(steps, unroll=1):
         cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
         warpgroup.fence()  # WGMMA must see the writes to its accumulator
         stage = (None, None, None, ring.stage)
         cute.gemm(mma, acc, tCrB[stage], tCrA[stage], acc)
         warpgroup.commit_group()
         warpgroup.wait_group(LAG)
-        if LAG == 0 or k_tile > work.part:
+        if LAG == 0 or step > 0:
             with cute.arch.elect_one():
                 cute.arch.mbarrier_arrive(shared.empty + (ring.previous if LAG else ring.stage))
         ring = advance(ring)
@@ -229,16 +271,14 @@ def sync_cluster() -> None:
     cute.arch.cluster_wait()
 
 
-def mailbox(shared: Shared, sender: Int32, split: Int32) -> cute.Tensor:
-    """Where the block of rank `sender` puts this warp's strip: (4, 32 lanes, TILE_M / 8)."""
-    return shared.inbox[None, None, None, cute.arch.warp_idx() // split * split + sender]
+def mailbox(shared: Shared, sender: Int32, lane: Int32, split: Int32) -> cute.Tensor:
+    """Where the block of rank `sender` puts a lane's sums for this warp, as (4, TILE_M / 8)."""
+    return shared.inbox[None, lane, None, cute.arch.warp_idx() // split * split + sender]
 
 
 def send_sums(acc: cute.Tensor, shared: Shared, owner: Int32, split: Int32) -> None:
     """Store this warp's strip in the inbox of the block that owns it, which counts the bytes."""
-    target = mailbox(shared, cute.arch.block_idx_in_cluster(), split)[
-        None, cute.arch.lane_idx(), None
-    ]
+    target = mailbox(shared, cute.arch.block_idx_in_cluster(), cute.arch.lane_idx(), split)
     arrived = shared.inbox_full + cute.arch.warp_idx()
     words = cute.recast_tensor(acc, Int32)
     for group in range(TILE_M // 8):
@@ -257,9 +297,7 @@ def add_sums(acc: cute.Tensor, shared: Shared, split: Int32) -> None:
     for sender in cutlass.range(split, unroll=1):
         if sender != cute.arch.block_idx_in_cluster():
             theirs = cute.make_rmem_tensor((4, TILE_M // 8), Float32)
-            cute.autovec_copy(
-                mailbox(shared, sender, split)[None, cute.arch.lane_idx(), None], theirs
-            )
+            cute.autovec_copy(mailbox(shared, sender, cute.arch.lane_idx(), split), theirs)
             acc.store(acc.load() + theirs.load().reshape(acc.shape))
 
 
@@ -294,9 +332,8 @@ def stage_result(result: cute.TensorSSA, sDt: cute.Tensor) -> None:
         my_values(sDt)[lane % 2, None, None].store(cute.where(odd, second, first))
         my_values(sDt)[1 - lane % 2, None, None].store(cute.where(odd, first, second))
     else:
-        stmatrix = cute.make_copy_atom(
-            warp.StMatrix8x8x16bOp(transpose=True, num_matrices=4), dtype
-        )
+        op = warp.StMatrix8x8x16bOp(transpose=True, num_matrices=4)
+        stmatrix = cute.make_copy_atom(op, dtype)
         tCsD = cute.make_tiled_copy_C(stmatrix, make_warp_mma()).get_slice(lane).partition_D(sDt)
         by_eight = cute.make_layout((8, TILE_M // 16))
         cute.copy(stmatrix, cute.composition(tCrD, by_eight), cute.composition(tCsD, by_eight))
@@ -323,7 +360,7 @@ def write_strip(
 
     # Nobody sends to a block's own mailbox, so the result can go there.
     layout = make_smem_layout(mDt.element_type, LayoutEnum.COL_MAJOR, (16, TILE_M))
-    spare = mailbox(shared, cute.arch.block_idx_in_cluster(), split).iterator
+    spare = mailbox(shared, cute.arch.block_idx_in_cluster(), 0, split).iterator
     sDt = cute.make_tensor(cute.recast_ptr(spare, layout.inner, mDt.element_type), layout.outer)
     stage_result(epilogue(acc.load(), addend), sDt)
     cute.arch.fence_proxy("async.shared", space="cta")  # TMA must see this thread's writes
@@ -341,25 +378,25 @@ def write_strip(
 
 @cute.kernel
 def kernel(
-    a: cpasync.TmaInfo, b: cpasync.TmaInfo, d: cpasync.TmaInfo | None,
+    inputs: Inputs, d: cpasync.TmaInfo | None,
     mCt: cute.Tensor | None, mDt: cute.Tensor, tiled_mma: cute.TiledMma, epilogue: Epilogue,
     split: Int32, slices: Int32,
 ) -> None:  # fmt: skip
     warp_idx = cute.arch.warp_idx()
     if warp_idx == MMA_WARPS:
-        prefetch_descriptors(a, b, d)
+        prefetch_descriptors(*inputs, d)
     n, m, batches = mDt.shape
-    work = find_work((m, n, batches), a.tma_tensor.shape[1], split, slices)
-    shared = allocate(a, b)
+    work = find_work((m, n, batches), inputs.a.tma_tensor.shape[1], split, slices)
+    shared = allocate(inputs.a, inputs.b)
     init_barriers(shared)
-    wait_for_previous_kernel()
-    let_next_kernel_start()
 
     if warp_idx == MMA_WARPS:
-        produce(a, b, shared, work)
+        produce(inputs, shared, work)
         sync_cluster()
     else:
-        acc = multiply(tiled_mma, shared, work)
+        wait_for_previous_kernel()
+        let_next_kernel_start()
+        acc = multiply(tiled_mma, shared, work.steps)
         sync_cluster()  # every block's stages have drained, so its inbox may be written
         owner = warp_idx % split
         if owner == cute.arch.block_idx_in_cluster():
@@ -370,16 +407,13 @@ def kernel(
 
 @cute.kernel
 def add_slices(
-    mWorkspace: cute.Tensor,
-    mC: cute.Tensor | None,
-    mD: cute.Tensor,
-    epilogue: Epilogue,
-    slices: Int32,
-) -> None:
+    mWorkspace: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
+    epilogue: Epilogue, slices: Int32,
+) -> None:  # fmt: skip
     """One thread for each element of D: add its slices in order, and finish it."""
     thread, _, _ = cute.arch.thread_idx()
     tile_n, m, batch = cute.idx2crd(cute.arch.block_idx()[0], count_row_parts(mD))
-    n = tile_n * 256 + thread
+    n = tile_n * ADD_THREADS + thread
     wait_for_previous_kernel()
     let_next_kernel_start()
 
@@ -397,7 +431,7 @@ def add_slices(
 def count_row_parts(mD: cute.Tensor) -> cute.Shape:
     """The blocks of `add_slices` along N, along M and along the batch."""
     rows, columns, batches = mD.shape
-    return cute.ceil_div(columns, 256), rows, batches
+    return cute.ceil_div(columns, ADD_THREADS), rows, batches
 
 
 def prefetch_descriptors(*tmas: cpasync.TmaInfo | None) -> None:
@@ -424,7 +458,7 @@ def make_tma(op: cute.atom.CopyOp, mX: cute.Tensor, shape: tuple[int, ...]) -> c
 
 
 def make_tiled_mma(mA: cute.Tensor, mB: cute.Tensor) -> cute.TiledMma:
-    """Warpgroups stacked along N, each issuing a 64 x TILE_M x 16 WGMMA with B as its first operand."""
+    """Warpgroups stacked along N, each issuing a 64 x TILE_M x 16 WGMMA on B and then A."""
     majors = (LayoutEnum.from_tensor(mX).sm90_mma_major_mode() for mX in (mB, mA))
     op = warpgroup.MmaF16BF16Op(
         mA.element_type, Float32, (64, TILE_M, 16), warpgroup.OperandSource.SMEM, *majors
@@ -444,13 +478,10 @@ def launch_product(
     load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
     a = make_tma(load, mA, (TILE_M, TILE_K, STAGES))
     b = make_tma(load, mB, (TILE_N, TILE_K, STAGES))
-    d = (
-        make_tma(store, transposed(mD), (16, TILE_M))
-        if cutlass.const_expr(is_row_major(mD))
-        else None
-    )
+    box_a = make_tma(load, mA, (BOX_M, BOX_K)) if cutlass.const_expr(is_row_major(mA)) else None
     mCt, mDt, tiled_mma = transposed(mC), transposed(mD), make_tiled_mma(mA, mB)
-    kernel(a, b, d, mCt, mDt, tiled_mma, epilogue, split, slices).launch(
+    d = make_tma(store, mDt, (16, TILE_M)) if cutlass.const_expr(is_row_major(mD)) else None
+    kernel(Inputs(a, b, box_a), d, mCt, mDt, tiled_mma, epilogue, split, slices).launch(
         grid=[cute.size(count_tiles(mD.shape)) * split],
         block=[THREADS],
         cluster=[split, 1, 1],
@@ -473,7 +504,7 @@ def launch(
         launch_product(mA, mB, None, mWorkspace, unchanged, stream, split, slices)
         add_slices(mWorkspace, mC, mD, epilogue, slices).launch(
             grid=[cute.size(count_row_parts(mD))],
-            block=[256],
+            block=[ADD_THREADS],
             preferred_smem_carveout=100,
             use_pdl=DEPENDENT_LAUNCH,
             stream=stream,

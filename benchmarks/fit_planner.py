@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tooling
 import torch
@@ -30,7 +30,8 @@ from gemmladder.planning.menu import Choice
 
 SWEEP = tooling.RESULTS / "planner_sweep.json"
 METHOD = timing.Method(rounds=5, burst_ms=1.5, shuffled=True)
-MOST_CHOICES, HOPELESS = 16, 1.7  # choices that are estimated this many times slower are not timed
+MOST_CHOICES, HOPELESS = 18, 1.7  # choices that are estimated this many times slower are not timed
+STEPS, SOFTNESS, ERROR_WEIGHT = 1000, 0.02, 0.2  # of the fit
 KINDS = ("mid", "decode", "thin", "mid", "decode", "mid", "thin", "mid", "decode", "thin", "large")
 
 
@@ -151,7 +152,9 @@ def time_choices(case: Case, choices: Sequence[Choice]) -> dict[str, object]:
 
 
 def label(choice: Choice) -> str:
-    return " ".join([choice.lesson[:2], *(str(int(value)) for value in choice.constants.values())])
+    """The lesson's number, then the values that tell its choices apart."""
+    values = (value for name, value in choice.constants.items() if name != "CLUSTER_LAUNCH")
+    return " ".join([choice.lesson[:2], *(str(int(value)) for value in values)])
 
 
 def load(path: Path = SWEEP) -> list[Sample]:
@@ -174,33 +177,33 @@ def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
 
 
 def fit(samples: Sequence[Sample]) -> cost.Terms:
-    """Least squares on log time. What matters is the order within a shape, near its best."""
-    amounts = cost.Terms(
-        *torch.tensor([x for sample in samples for x in sample.amounts]).double().T
-    )
-    us = torch.tensor([x for sample in samples for x in sample.us]).double()
-    shape = torch.tensor([i for i, sample in enumerate(samples) for _ in sample.us])
-    weight = (torch.tensor([min(sample.us) for sample in samples])[shape] / us) ** 6
+    """Minimise the loss of a softened choice, and the estimates' error, which keeps them times."""
+
+    def padded(rows: list[Any]) -> torch.Tensor:
+        """As (shape, choice, ...), where a shape with few choices repeats its first."""
+        most = max(map(len, rows))
+        return torch.tensor([row + row[:1] * (most - len(row)) for row in rows]).double()
+
+    amounts = cost.Terms(*padded([sample.amounts for sample in samples]).unbind(-1))
+    log_us = padded([sample.us for sample in samples]).log()
+    real = torch.arange(log_us.shape[1]) < torch.tensor([[len(sample.us)] for sample in samples])
+    regret = log_us - log_us.amin(1, keepdim=True)
+    near_best = torch.softmax(-6 * regret + real.log(), dim=1)
     log_rates = torch.tensor(cost.RATES).double().log().requires_grad_()
     optimizer = torch.optim.Adam([log_rates], lr=0.02)
 
-    def mean_by_shape(values: torch.Tensor) -> torch.Tensor:
-        zeros = us.new_zeros(len(samples))
-        return (zeros.index_add(0, shape, weight * values) / zeros.index_add(0, shape, weight))[
-            shape
-        ]
-
-    for _ in range(1500):
-        error = (cost.microseconds(amounts, cost.Terms(*log_rates.exp())) / us).log()
-        relative = error - 0.8 * mean_by_shape(error)  # a shape's common error counts for less
+    for _ in range(STEPS):
+        estimate = cost.microseconds(amounts, cost.Terms(*log_rates.exp())).log()
+        choice = torch.softmax(-estimate / SOFTNESS + real.log(), dim=1)
+        error = near_best * (estimate - log_us).abs()
         optimizer.zero_grad()
-        (weight * (relative**2 + 0.02**2).sqrt()).mean().backward()  # an outlier counts linearly
+        (choice * regret + ERROR_WEIGHT * error).sum(1).mean().backward()
         optimizer.step()
     return cost.Terms(*(float(f"{rate:.3g}") for rate in log_rates.exp().tolist()))
 
 
 def loss(samples: Sequence[Sample], rates: cost.Terms) -> tuple[float, float]:
-    """How much slower the chosen configuration is than the best: the geometric mean, and the worst."""
+    """How much slower the choice is than the best: the geometric mean, and the worst."""
     ratios = [sample.chosen_us(rates) / min(sample.us) for sample in samples]
     return statistics.geometric_mean(ratios) - 1, max(ratios) - 1
 

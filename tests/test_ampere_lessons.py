@@ -9,6 +9,7 @@ from gemmladder import catalog
 from gemmladder.errors import ConfigError
 from gemmladder.harness.cases import LAYOUTS, Case
 from gemmladder.harness.resources import measure, variant_for
+from gemmladder.planning import menu
 from gemmladder.planning.device import shared_memory_limit
 
 LESSONS = catalog.NAMES[1:9]
@@ -82,13 +83,13 @@ def test_two_blocks_fit_the_registers_without_spills(lesson, layout, addend, out
     assert kernel.spill_bytes == 0
 
 
-@pytest.mark.parametrize("depth", [{}, {"TILE_K": 64, "STAGES": 3}], ids=str)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_four_warps_do_not_spill(layout, depth):
-    assert compiled("09", constants={"WARPS_N": 2} | depth, layout=layout).spill_bytes == 0
+def test_the_four_warps_of_gemm_do_not_spill(layout, arch):
+    assert compiled("09", arch, menu.PORTABLE_TILE, layout=layout).spill_bytes == 0
 
 
-@pytest.mark.parametrize("constants", [{}, {"TILE_K": 64, "STAGES": 3}], ids=str)
+@pytest.mark.parametrize("constants", [{}, {"TILE_K": 32, "STAGES": 4}], ids=str)
 @pytest.mark.parametrize("epilogue", [{}, FP32_ADDEND | {"out_dtype": "float32"}], ids=str)
 def test_pipelining_launches_with_only_the_stages_of_a_and_b(constants, epilogue):
     it = catalog.source("09").constants | constants
@@ -97,7 +98,7 @@ def test_pipelining_launches_with_only_the_stages_of_a_and_b(constants, epilogue
 
 
 def test_shared_memory_grows_for_a_tile_that_outgrows_the_stages():
-    kernel = compiled("09", constants={"STAGES": 2}, **FP32_ADDEND)
+    kernel = compiled("09", constants={"TILE_K": 32, "STAGES": 2}, **FP32_ADDEND)
     assert kernel.smem_bytes == 128 * 128 * 4
 
 

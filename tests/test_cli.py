@@ -161,7 +161,7 @@ def test_a_script_on_the_wrong_gpu_only_compiles(fake_gpu, command):
 def test_a_lesson_file_is_a_script():
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     output = subprocess.check_output([sys.executable, NAIVE], env=hidden, text=True)
-    assert "FFMA" in output and "Nothing ran" in output
+    assert "LDG" in output and "Nothing ran" in output
 
 
 def test_precompile_fills_the_cache_and_skips_what_is_refused(monkeypatch, tmp_path):

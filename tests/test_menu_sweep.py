@@ -26,7 +26,11 @@ RUN_TIME = {
         {"CLUSTER": 1, "SMS": 3},
         {"CLUSTER": 2, "SMS": 4},
     ],
-    menu.SPLIT_K: [*({"SPLIT": split} for split in menu.SPLITS), {"SPLIT": 2, "SLICES": 17}],
+    menu.SPLIT_K: [
+        *({"SPLIT": split} for split in menu.SPLITS),
+        {"SPLIT": 1, "SLICES": 3},
+        {"SPLIT": 2, "SLICES": 17},
+    ],
 }
 
 
@@ -36,8 +40,16 @@ def test_menu(choice, recipe):
     sweep.skip_unless_runnable(choice.source)
     m, n, k = (choice.source.constants[f"TILE_{mode}"] for mode in "MNK")
     for settings in RUN_TIME[choice.lesson]:
+        if settings.get("CLUSTER") == 2 and "CLUSTER" in choice.constants:
+            continue  # this tile is compiled for plain blocks
+        if "SLICES" in settings and n == 128:
+            settings = settings | {"STAGES": menu.SQUARE_WORKSPACE_STAGES}
         parts = settings.get("SPLIT", 1) * settings.get("SLICES", 1)
-        shapes = [(5 * m - 8, 3 * n - 8, k + 8), (3 * m + 1, 4 * n + 8, 19 * k * parts - 8)]
+        shapes = [
+            (5 * m - 8, 3 * n - 8, k + 8),  # an odd count of tiles, and a K that ends at once
+            (3 * m + 1, 4 * n + 8, 19 * k * parts - 8),  # edge tiles that are nearly empty
+            (5 * m // 8, n + 40, 3 * k),  # less than one tile high
+        ]
         for case in recipe.cases(shapes):
             check.verify(case, choice.source.with_constants(settings), aligned=recipe.aligned)
 

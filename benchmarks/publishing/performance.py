@@ -39,6 +39,10 @@ _VERSIONS = {
 def ladder(results: Results) -> str:
     """Each lesson, and its gain on the last one that was timed on the same product."""
 
+    def figures(row: Row) -> list[str]:
+        times = microseconds(row["us"]), f"{row['tflops']:.1f}", microseconds(row["cublas_us"])
+        return [*times, f"{row['ratio']:.1%}"]
+
     def lines() -> Iterator[list[str]]:
         last: dict[str, float] = {}
         for row in results.read("ladder")["rows"]:
@@ -49,8 +53,9 @@ def ladder(results: Results) -> str:
             shape = markdown.shape(row["case"])
             gain = f"{row['ratio'] / last[shape]:.2f}x" if shape in last else ""
             last[shape] = row["ratio"]
-            times = microseconds(row["us"]), f"{row['tflops']:.1f}", microseconds(row["cublas_us"])
-            yield [lesson, shape, *times, f"{row['ratio']:.1%}", gain]
+            yield [lesson, shape, *figures(row), gain]
+            if tuned := row.get("tuned"):
+                yield [f"with `{tuned['name']}`, as `gemm()` runs it", shape, *figures(tuned), ""]
 
     columns = ("Lesson", "Product", "µs", "TFLOP/s", "cuBLAS µs", "Share of cuBLAS", "Gain")
     return table(columns, lines(), text_columns=2)

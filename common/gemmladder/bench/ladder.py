@@ -5,8 +5,9 @@ from dataclasses import asdict
 
 from gemmladder import catalog
 from gemmladder.bench.report import Row, plan_fields
-from gemmladder.harness import check, console, precompile, timing, trial
+from gemmladder.harness import check, console, options, precompile, timing, trial
 from gemmladder.harness.cases import Case, plain
+from gemmladder.planning import menu
 from gemmladder.planning.device import Device
 
 
@@ -18,7 +19,9 @@ def compile_ahead(gpu: Device) -> None:
     products = []
     for name in catalog.NAMES:
         with contextlib.suppress(Exception):  # `measure` reports it
-            products.append((case_for(name), catalog.source(name)))
+            products += [
+                (case_for(name), source) for source in (catalog.source(name), *_tuned(name))
+            ]
     precompile.precompile(precompile.variants_for(products, gpu))
 
 
@@ -32,6 +35,23 @@ def measure(name: str, gpu: Device, method: timing.Method) -> Row:
             return row | {"skipped": f"needs {source.lesson.targets}"}
         row["plan"] = plan_fields(plain(case, "meta").plan(gpu, source))
         check.verify(case, source)
-        return row | trial.time_lesson(source, case, method).figures()
+        row |= trial.time_lesson(source, case, method).figures()
+        for tuned in _tuned(name):
+            row["tuned"] = {"name": " ".join(options.label(tuned).split()[1:])} | trial.time_lesson(
+                tuned, case, method
+            ).figures()
+        return row
     except Exception as error:
         return row | {"error": console.one_line(error)}
+
+
+def lines_of(row: Row) -> list[Row]:
+    """A lesson's row, then one for the constants that `gemm()` gives it, if those were timed."""
+    if "tuned" not in row:
+        return [row]
+    return [row, row | row["tuned"] | {"idea": f"as gemm() runs it: {row['tuned']['name']}"}]
+
+
+def _tuned(name: str) -> list[catalog.Source]:
+    """Lesson 09 as `gemm()` runs it. Off Hopper that is the top rung, so it is timed as well."""
+    return [menu.Choice(name, menu.PORTABLE_TILE).source] if name == menu.PORTABLE else []

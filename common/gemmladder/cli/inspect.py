@@ -31,7 +31,7 @@ def inspect(
     settings: options.SetOption = None,
 ) -> None:
     """Compile a lesson and print its registers, shared memory and instructions. Needs no GPU."""
-    source = options.with_settings(_find(lesson), settings)
+    source = options.with_settings(find_lesson(lesson), settings)
     case = options.case_of(mnk, dtype, layout, addend, out_dtype)
     used = resources.measure(resources.variant_for(source, case, arch))
     code = {"ptx": used.ptx} if ptx else {}
@@ -49,7 +49,7 @@ def inspect(
         print(f"All instructions: {counts}")
 
 
-def _find(lesson: str) -> catalog.Source:
+def find_lesson(lesson: str) -> catalog.Source:
     path = Path(lesson)
     if path.suffix != ".py":
         return catalog.source(lesson)

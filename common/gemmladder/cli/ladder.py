@@ -46,7 +46,8 @@ def _run(json_path: Path | None, gpu: Device, method: timing.Method) -> Report:
     for name in console.track(catalog.NAMES, "Checking and timing"):
         report.add(measurements.measure(name, gpu, method))
     print(f"{DEFAULT_CASE} on {report.machine['gpu']}, each result checked against float64")
-    console.table(("lesson", *_FIGURES, "idea"), map(_cells, report.rows), numbers=_FIGURES)
+    lines = (_cells(line) for row in report.rows for line in measurements.lines_of(row))
+    console.table(("lesson", *_FIGURES, "idea"), lines, numbers=_FIGURES)
     return report
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gemmladder.cli.inspect import _find
+from gemmladder.cli.inspect import find_lesson
 from gemmladder.errors import ArgumentError
 from gemmladder.harness import options
 
@@ -22,7 +22,7 @@ def show(
     """Draw a lesson's threads, banks, shared memory and pipeline as SVG files. Needs no GPU."""
     from gemmladder.pictures import gallery, svg  # refuses, if matplotlib is missing
 
-    source = options.with_settings(_find(lesson), settings)
+    source = options.with_settings(find_lesson(lesson), settings)
     folder = out or Path("pictures", source.name)
     pictures = gallery.pictures(source)
     try:

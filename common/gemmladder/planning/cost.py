@@ -1,6 +1,6 @@
 """Estimates how long a Hopper configuration takes, from waves, bytes and the count of SMs.
 
-    time = start + the slowest of (tensor cores, an SM's loads, L2, memory) + finish
+    time = the slowest of (tensor cores, loads, latency, memory) + what nothing hides
 
 `count` works out how much of each resource a configuration needs, and `RATES` prices each unit.
 benchmarks/fit_planner.py fits the rates to timings of randomly drawn shapes.
@@ -19,42 +19,51 @@ class Terms(NamedTuple):
 
     # The tensor cores
     busiest_macs: float  # in millions, on the SM that has the most tiles
-    mean_macs: float  # on the mean SM: at the power limit, idle SMs raise the others' clock
-    mean_l2_mb: float  # and so does moving fewer bytes
     lone_k_tiles: float  # k-tiles of a lone warpgroup, whose gaps no other warpgroup fills
     bare_epilogue_mb: float  # epilogues that no main loop hides, but for the last
-    # The other limits
-    busiest_mb: float  # what the busiest SM loads and stores
-    l2_mb: float  # what all SMs load and store, for each SM
-    memory_us: float  # every byte once, at the memory's peak rate
-    # Start and finish
+    # Loads. SMs come in pairs, which share one path from L2.
+    pair_mb: float  # the distinct bytes that the busiest pair loads and stores
+    repeated_mb: float  # the bytes that both of its SMs ask for, without multicast
+    # Latency
+    ring_laps: float  # each lap of the stages takes at least one trip to L2 or memory
+    shared_ring_laps: float  # and more, if two blocks must both free a stage
+    # Memory
+    memory_us: float  # every byte once, at the peak rate
+    uneven_us: float  # the SMs that have one tile more read on alone
+    # On top of the slowest of those
     launch: float
-    late_start: float  # 1 if a block leaves no room for the next kernel's
+    l2_mb: float  # what the mean SM reads from L2, which costs power
+    ragged_k_mb: float  # the part of that in a k-tile that K ends inside
     cluster: float  # 1 if blocks must find each other
+    wide_cluster: float  # clusters of more than 2 crowd onto the same SMs
     last_epilogue_mb: float
     exchanged_mb: float  # partial sums that the busiest block receives
     second_kernel: float  # 1 with a workspace
+    workspace_mb: float
 
 
 RATES = Terms(
-    busiest_macs=0.13,
-    mean_macs=0.04,
-    mean_l2_mb=1.0,
-    lone_k_tiles=0.03,
-    bare_epilogue_mb=15.0,
-    busiest_mb=9.5,
-    l2_mb=11.0,
-    memory_us=1.08,
-    launch=1.2,
-    late_start=0.5,
-    cluster=0.4,
-    last_epilogue_mb=20.0,
-    exchanged_mb=30.0,
-    second_kernel=2.5,
+    busiest_macs=0.268,
+    lone_k_tiles=0.0323,
+    bare_epilogue_mb=28.5,
+    pair_mb=3.81,
+    repeated_mb=4.3,
+    ring_laps=0.851,
+    shared_ring_laps=0.0833,
+    memory_us=1.01,
+    uneven_us=0.36,
+    launch=1.24,
+    l2_mb=1.54,
+    ragged_k_mb=15.4,
+    cluster=0.247,
+    wide_cluster=0.226,
+    last_epilogue_mb=8.16,
+    exchanged_mb=48.3,
+    second_kernel=1.6,
+    workspace_mb=0.874,
 )
 
-_SHARPNESS = 4  # limits that come close to each other overlap badly, so "slowest" is a 4-norm
-_HALF_AN_SM = 112 * 1024  # of shared memory
+_SHARPNESS = 3  # limits that come close to each other overlap badly, so "slowest" is a 3-norm
 
 
 def estimate(problem: Problem, device: Device, choice: Choice) -> float:
@@ -64,13 +73,14 @@ def estimate(problem: Problem, device: Device, choice: Choice) -> float:
 def microseconds(amounts: Terms, rates: Terms) -> float:
     """Plain arithmetic, so that the fit can run it on tensors."""
     us = Terms(*(amount * rate for amount, rate in zip(amounts, rates, strict=True)))
-    tensor_cores = (
-        us.busiest_macs + us.mean_macs + us.mean_l2_mb + us.lone_k_tiles + us.bare_epilogue_mb
+    limits = (
+        us.busiest_macs + us.lone_k_tiles + us.bare_epilogue_mb,
+        us.pair_mb + us.repeated_mb,
+        us.ring_laps + us.shared_ring_laps,
+        us.memory_us + us.uneven_us,
     )
-    limits = (tensor_cores, us.busiest_mb, us.l2_mb, us.memory_us)
     slowest: float = sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS)
-    start = us.launch + us.late_start + us.cluster
-    return start + slowest + us.last_epilogue_mb + us.exchanged_mb + us.second_kernel
+    return slowest + sum(us) - sum(limits)  # every term that is not part of a limit comes on top
 
 
 def count(problem: Problem, device: Device, choice: Choice) -> Terms:
@@ -79,43 +89,72 @@ def count(problem: Problem, device: Device, choice: Choice) -> Terms:
     tile_m, tile_n, tile_k = (constants[name] for name in ("TILE_M", "TILE_N", "TILE_K"))
     sharing, split, slices = (constants.get(name, 1) for name in ("CLUSTER", "SPLIT", "SLICES"))
     ping_pong = constants.get("PING_PONG", False)
+    m, n, k, batch = problem.mnkl
 
     clusters = count_tiles(problem, sharing * tile_m, tile_n) * slices
     waves = ceil(clusters / resident_clusters(device, sharing * split))
-    blocks_per_sm = count_tiles(problem, tile_m, tile_n) * split * slices / device.sms
-    k_tiles = ceil(ceil(problem.mnkl[2] / tile_k) / (split * slices))
+    blocks_per_sm = clusters * sharing * split / device.sms
+    k_tiles = ceil(ceil(k / tile_k) / (split * slices))
+    stages, resident = _ring(problem, choice)
 
     # For one block and one tile, in millions
     macs = tile_m * tile_n * k_tiles * tile_k / 1e6
-    loads = 2 * (tile_m + tile_n) * k_tiles * tile_k / 1e6
-    l2_loads = 2 * (tile_m + tile_n / sharing) * k_tiles * tile_k / 1e6
+    a_rows = _rows(m, tile_m) if persistent else min(m, tile_m)  # lesson 14 skips absent rows
+    a, b = (2 * rows * k_tiles * tile_k / 1e6 for rows in (a_rows, _rows(n, tile_n)))
     epilogue = tile_m * tile_n * _epilogue_weight(problem) / split / 1e6
     hidden = ping_pong or (persistent and _epilogue_weight(problem) == 2)
 
-    roomy = not persistent and 2 * (tile_m + tile_n) * tile_k * constants["STAGES"] <= _HALF_AN_SM
+    # Blocks take one SM of every pair first. Neighbours share B or A, unless they split K.
+    paired_waves = waves - (blocks_per_sm <= waves - 0.5)
+    shared = 0 if split > 1 else b if m > tile_m else a
+    ring_laps = ceil(waves / resident) * k_tiles / (stages - 1)
     matrices = (problem.a, problem.b, problem.c, problem.d)
+    memory_us = sum(x.distinct_bytes for x in matrices if x) / device.bytes_per_us
+    l2_mb = blocks_per_sm * (a + b / sharing)
     return Terms(
         busiest_macs=waves * macs,
-        mean_macs=blocks_per_sm * macs,
-        mean_l2_mb=blocks_per_sm * l2_loads,
-        lone_k_tiles=waves * k_tiles * (ping_pong or (not persistent and tile_n == 64)),
+        lone_k_tiles=waves * k_tiles * (ping_pong or tile_n == 64),
         bare_epilogue_mb=0 if hidden else (waves - 1) * epilogue,
-        busiest_mb=waves * (loads + epilogue),
-        l2_mb=blocks_per_sm * (l2_loads + epilogue),
-        memory_us=sum(x.distinct_bytes for x in matrices if x) / device.bytes_per_us,
+        pair_mb=waves * (a + b + epilogue) + paired_waves * (a + b + epilogue - shared),
+        repeated_mb=paired_waves * shared * (sharing == 1),
+        ring_laps=ring_laps,
+        shared_ring_laps=ring_laps * (sharing > 1),
+        memory_us=memory_us,
+        uneven_us=memory_us * (waves / blocks_per_sm - 1) if waves > 1 else 0,
         launch=1,
-        late_start=0 if roomy else 1 if persistent else waves,
+        l2_mb=l2_mb,
+        ragged_k_mb=l2_mb / k_tiles if k % tile_k else 0,
         cluster=sharing * split > 1,
+        wide_cluster=split * blocks_per_sm * (split > 2),
         last_epilogue_mb=epilogue,
         exchanged_mb=waves * 4 * tile_m * tile_n * (split - 1) / split / 1e6,
         second_kernel=slices > 1,
+        workspace_mb=4 * m * n * batch * slices * (slices > 1) / 1e6,
     )
+
+
+def _ring(problem: Problem, choice: Choice) -> tuple[int, int]:
+    """A block's stages, and how many blocks fit on an SM."""
+    constants = choice.constants
+    stage_kb = 2 * (constants["TILE_M"] + constants["TILE_N"]) * constants["TILE_K"] // 1024
+    if choice.lesson == PERSISTENT:  # it fills what its epilogue's slots leave
+        return (226 - (64 if _addend_bytes(problem) else 32)) // stage_kb, 1
+    return constants["STAGES"], 2 if constants["STAGES"] * stage_kb <= 112 else 1
+
+
+def _rows(extent: int, tile: int) -> int:
+    """What a tile costs to load, in rows. TMA fills a row past the edge a third as fast."""
+    return tile + 2 * max(tile - extent, 0)
 
 
 def _epilogue_weight(problem: Problem) -> int:
     """The bytes that the epilogue moves for each element, with its other work counted as more."""
-    c, d = problem.c, problem.d
-    addend = c.itemsize if c and all(c.strides[:2]) else 0
+    d = problem.d
     smooth_activation = problem.activation not in (None, "relu")
     unaligned = not d.aligned or d.shape[1] % d.vector != 0 or d.strides[0] % d.vector != 0
-    return d.itemsize + addend + 2 * smooth_activation + 4 * unaligned
+    return d.itemsize + _addend_bytes(problem) + 2 * smooth_activation + 4 * unaligned
+
+
+def _addend_bytes(problem: Problem) -> int:
+    """For each element of the result. A bias counts as nothing."""
+    return problem.c.itemsize if problem.c and all(problem.c.strides[:2]) else 0

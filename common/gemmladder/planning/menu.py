@@ -26,17 +26,28 @@ PERSISTENT_TILES: tuple[Constants, ...] = (
         for n in (256, 224, 192, 160, 96)
     ),
     {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "PING_PONG": True},
-    {"TILE_M": 64, "TILE_N": 128, "TILE_K": 128, "PING_PONG": True},
+    {"TILE_M": 64, "TILE_N": 64, "TILE_K": 128, "PING_PONG": True},
+    # With only four stages, waiting for a second block costs more than multicast saves.
+    {
+        "TILE_M": 64,
+        "TILE_N": 128,
+        "TILE_K": 128,
+        "PING_PONG": True,
+        "CLUSTER_LAUNCH": False,
+        "CLUSTER": 1,
+    },
 )
 SPLIT_K_TILES: tuple[Constants, ...] = (
     # The first three leave half of an SM's shared memory to the next kernel.
     {"TILE_M": 16, "TILE_N": 64, "TILE_K": 128, "STAGES": 5},
     {"TILE_M": 32, "TILE_N": 64, "TILE_K": 128, "STAGES": 4},
     {"TILE_M": 64, "TILE_N": 64, "TILE_K": 64, "STAGES": 7},
-    {"TILE_M": 128, "TILE_N": 64, "TILE_K": 64, "STAGES": 9},
-    {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "STAGES": 7},
+    {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "STAGES": 5},
 )
 SPLITS = (1, 2, 3, 4, 8)
+MAX_SLICES = 64
+# With a workspace a tile is compiled again anyway, and the square one is faster with fewer stages.
+SQUARE_WORKSPACE_STAGES = 3
 
 
 @dataclass(frozen=True)
@@ -76,8 +87,9 @@ def resident_clusters(device: Device, size: int) -> int:
 
 def _persistent(problem: Problem) -> Iterator[Choice]:
     for tile in PERSISTENT_TILES:
-        for cluster in (1, 2) if problem.mnkl[0] > tile["TILE_M"] else (1,):
-            yield Choice(PERSISTENT, {**tile, "CLUSTER": cluster})
+        yield Choice(PERSISTENT, {**tile, "CLUSTER": 1})
+        if "CLUSTER" not in tile and problem.mnkl[0] > tile["TILE_M"]:
+            yield Choice(PERSISTENT, {**tile, "CLUSTER": 2})
 
 
 def _split_k(problem: Problem, device: Device) -> Iterator[Choice]:
@@ -89,10 +101,11 @@ def _split_k(problem: Problem, device: Device) -> Iterator[Choice]:
             max(count_tiles(problem, tile["TILE_M"], tile["TILE_N"]), 1),
             ceil(k / tile["TILE_K"]),
         )
-        yield Choice(SPLIT_K, {**tile, "SPLIT": 1, "SLICES": 1})
-        for split in SPLITS[1:]:
+        for split in SPLITS:
             room = resident_clusters(device, split)
-            if split <= k_tiles and (tiles <= room or (split == 2 and tiles <= 4 * device.sms)):
+            worth_it = tiles <= room or (split == 2 and tiles <= 4 * device.sms)
+            if split == 1 or (split <= k_tiles and worth_it):
                 yield Choice(SPLIT_K, {**tile, "SPLIT": split, "SLICES": 1})
-            if (slices := min(room // tiles, k_tiles // (4 * split))) > 1:
-                yield Choice(SPLIT_K, {**tile, "SPLIT": split, "SLICES": slices})
+            if (slices := min(room // tiles, k_tiles // (4 * split), MAX_SLICES)) > 1:
+                stages = SQUARE_WORKSPACE_STAGES if tile["TILE_N"] == 128 else tile["STAGES"]
+                yield Choice(SPLIT_K, {**tile, "STAGES": stages, "SPLIT": split, "SLICES": slices})

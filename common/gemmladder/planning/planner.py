@@ -49,7 +49,7 @@ def _choose(problem: Problem, device: Device, kernel: str | Source | None) -> So
         choices = menu.choices(problem, device, source.name) if isinstance(kernel, str) else []
         if not choices:
             return source
-    if len(choices) == 1:
+    if len(choices) == 1 or 0 in problem.mnkl:  # an empty product has no cost to compare
         return choices[0].source
     return min(choices, key=lambda choice: cost.estimate(problem, device, choice)).source
 
