@@ -253,9 +253,8 @@ def store_result(
     for i in cutlass.range_constexpr(THREAD_M):
         for j in cutlass.range_constexpr(THREAD_N // RUN):
             if cute.elem_less(tCcD[0, i, RUN * j], mD.shape):
-                tCrD.store(
-                    cute.local_tile(acc[0, i, None], (RUN,), (j,)).load().to(mD.element_type)
-                )
+                run = cute.local_tile(acc[0, i, None], (RUN,), (j,))
+                tCrD.store(run.load().to(mD.element_type))
                 cute.autovec_copy(tCrD, cute.local_tile(tCgD[0, i, None], (RUN,), (j,)))
 
 

@@ -35,12 +35,12 @@ from gemmladder.lesson import (
 
 TILE_M = 128
 TILE_N = 128
-TILE_K = 64
+TILE_K = 32  # at 64, two sets of fragments and the addresses can outgrow 128 registers
 WARPS_M = 2  # the warps form a WARPS_M x WARPS_N grid over the tile
 WARPS_N = 4
 BLOCKS_PER_SM = 2  # the compiler leaves registers for this many: 128 each, with 256 threads
 SKIP_PREDICATES = True  # copy the first k-tile without them, where none of it is past an edge
-STAGES = 3  # k-tiles in shared memory
+STAGES = 4  # k-tiles in shared memory
 REG_STAGES = 2  # 2 loads each k-block's fragments one k-block early; 1 loads a k-tile's at once
 GROUP_M = 8  # rows of tiles that neighbouring blocks share, for the sake of the L2 cache
 
@@ -256,8 +256,8 @@ def load_next_k_tile(
     a: Loader, b: Loader, any_left: Boolean, stage: Int32
 ) -> tuple[Loader, Loader]:
     """Step back to a whole k-tile, and start loading it."""
-    a, b = step_back(a), step_back(b)
     if any_left:
+        a, b = step_back(a), step_back(b)
         start_copy(a, a.in_rows, stage)
         start_copy(b, b.in_rows, stage)
     cute.arch.cp_async_commit_group()  # even an empty one: waiting counts groups

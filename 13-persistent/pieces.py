@@ -70,11 +70,10 @@ def piece_of(mX: cute.Tensor, writer: Writer, tile: Tile, piece: int) -> cute.Te
     rows, columns = writer.tile_shape[0] // 16, writer.tile_shape[1] // piece_n
     strip, column = divmod(piece, columns)
     row = strip * writer.team_warps + cute.arch.warp_idx() % writer.team_warps
-    place = (
-        (row + 2 * rows - tile.strips_back) % rows,
-        (column + columns - tile.pieces_back) % columns,
-    )
-    return cute.local_tile(cute.local_tile(mX, writer.tile_shape, tile.coord), (16, piece_n), place)
+    row = (row + 2 * rows - tile.strips_back) % rows  # a cluster's last tile may go back two tiles
+    column = (column + columns - tile.pieces_back) % columns
+    gX = cute.local_tile(mX, writer.tile_shape, tile.coord)
+    return cute.local_tile(gX, (16, piece_n), (row, column))
 
 
 def coordinates_of(writer: Writer, tile: Tile, piece: int) -> cute.Tensor:
@@ -161,9 +160,8 @@ def prefetch_addend(writer: Writer, tile: Tile) -> Bias | None:
             load_addend(writer, tile, piece)
     if not is_row_bias(writer.output.mC):
         return None
-    cD = cute.local_tile(
-        cute.make_identity_tensor(writer.output.mD.shape), writer.tile_shape, tile.coord
-    )
+    coordinates = cute.make_identity_tensor(writer.output.mD.shape)
+    cD = cute.local_tile(coordinates, writer.tile_shape, tile.coord)
     row = cute.domain_offset((-tile.pieces_back * cute.size(writer.sD, mode=[1]),), cD[0, None])
     my_columns = cute.logical_divide(row, 32)[cute.arch.lane_idx(), None]
     values: cute.TensorSSA = gather(writer.output.mC, my_columns)

@@ -67,9 +67,7 @@ def main(
     for name, samples in (("fitted", fitted), ("held-out", held_out)):
         for which, used in (("these", rates), ("the shipped", cost.RATES)):
             mean, worst = loss(samples, used)
-            print(
-                f"{len(samples)} {name} shapes, {which} rates: loss {mean:.1%}, at worst {worst:.1%}"
-            )
+            print(f"{len(samples)} {name} shapes, {which} rates: {mean:.1%}, at worst {worst:.1%}")
 
 
 def draw(kind: str, rng: random.Random) -> Case:

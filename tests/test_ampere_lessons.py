@@ -89,7 +89,7 @@ def test_the_four_warps_of_gemm_do_not_spill(layout, arch):
     assert compiled("09", arch, menu.PORTABLE_TILE, layout=layout).spill_bytes == 0
 
 
-@pytest.mark.parametrize("constants", [{}, {"TILE_K": 32, "STAGES": 4}], ids=str)
+@pytest.mark.parametrize("constants", [{}, menu.PORTABLE_TILE], ids=str)
 @pytest.mark.parametrize("epilogue", [{}, FP32_ADDEND | {"out_dtype": "float32"}], ids=str)
 def test_pipelining_launches_with_only_the_stages_of_a_and_b(constants, epilogue):
     it = catalog.source("09").constants | constants

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gemmladder.harness import options, resources
 from gemmladder.harness.cases import Case, plain
 from gemmladder.planning import cost, menu
 from gemmladder.planning.device import H100, Device
@@ -62,6 +63,19 @@ def test_naming_a_lesson_chooses_among_its_configurations():
 def test_every_m_at_one_n_and_k_needs_at_most_a_dozen_kernels(n, k):
     heights = {*range(1, 130, 7), *range(16, 4097, 16)}
     assert len({Variant.of(plan(m, n, k)) for m in heights}) <= 12
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        *(menu.Choice(menu.PERSISTENT, tile) for tile in menu.PERSISTENT_TILES),
+        *(menu.Choice(menu.SPLIT_K, tile) for tile in menu.SPLIT_K_TILES),
+    ],
+    ids=lambda choice: options.label(choice.source),
+)
+def test_every_tile_on_the_menu_compiles_with_no_spills(choice):
+    used = resources.measure(resources.variant_for(choice.source))
+    assert used.spill_bytes == 0 and "HGMMA" in used.instructions
 
 
 sizes = st.integers(1, 20_000)

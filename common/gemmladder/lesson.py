@@ -77,7 +77,7 @@ class Lesson:
 
     The file also defines `launch(mA, mB, mC, mD, epilogue, stream)`, where mC may be None.
     The constants named in `run_time` follow as further arguments, in lower case, so that a new
-    value compiles nothing.
+    value compiles nothing. Each must allow the value 1, which the file is compiled with.
     """
 
     idea: str

@@ -18,24 +18,16 @@ PERSISTENT, SPLIT_K = "13-persistent", "14-split-k"
 
 # Small blocks waste less of the last wave.
 FP32_TILE: Constants = {"TILE_M": 64, "TILE_K": 16, "THREAD_N": 8, "BLOCKS_PER_SM": 3}
-# Four warps with large tiles read less shared memory than eight, and have registers to spare.
-PORTABLE_TILE: Constants = {"WARPS_M": 2, "WARPS_N": 2}
+# Four warps with large tiles read less shared memory than eight, and have registers for a deep tile.
+PORTABLE_TILE: Constants = {"WARPS_M": 2, "WARPS_N": 2, "TILE_K": 64, "STAGES": 3}
+_SHARED_TILE: Constants = {"TILE_M": 128, "TILE_N": 256, "TILE_K": 64, "PING_PONG": False}
+_SMALL_TILE: Constants = {"TILE_M": 64, "TILE_N": 64, "TILE_K": 128, "PING_PONG": True}
 PERSISTENT_TILES: tuple[Constants, ...] = (
-    *(
-        {"TILE_M": 128, "TILE_N": n, "TILE_K": 64, "PING_PONG": False}
-        for n in (256, 224, 192, 160, 96)
-    ),
-    {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "PING_PONG": True},
-    {"TILE_M": 64, "TILE_N": 64, "TILE_K": 128, "PING_PONG": True},
+    *({**_SHARED_TILE, "TILE_N": n} for n in (256, 224, 192, 160, 96)),
+    {**_SHARED_TILE, "TILE_N": 128, "PING_PONG": True},
+    _SMALL_TILE,
     # With only four stages, waiting for a second block costs more than multicast saves.
-    {
-        "TILE_M": 64,
-        "TILE_N": 128,
-        "TILE_K": 128,
-        "PING_PONG": True,
-        "CLUSTER_LAUNCH": False,
-        "CLUSTER": 1,
-    },
+    {**_SMALL_TILE, "TILE_N": 128, "CLUSTER_LAUNCH": False, "CLUSTER": 1},
 )
 SPLIT_K_TILES: tuple[Constants, ...] = (
     # The first three leave half of an SM's shared memory to the next kernel.
@@ -97,10 +89,8 @@ def _split_k(problem: Problem, device: Device) -> Iterator[Choice]:
     for tile in SPLIT_K_TILES:
         if tile["TILE_M"] >= 2 * max(m, 16):
             continue  # a narrower tile holds every row too
-        tiles, k_tiles = (
-            max(count_tiles(problem, tile["TILE_M"], tile["TILE_N"]), 1),
-            ceil(k / tile["TILE_K"]),
-        )
+        tiles = max(count_tiles(problem, tile["TILE_M"], tile["TILE_N"]), 1)
+        k_tiles = ceil(k / tile["TILE_K"])
         for split in SPLITS:
             room = resident_clusters(device, split)
             worth_it = tiles <= room or (split == 2 and tiles <= 4 * device.sms)

@@ -44,10 +44,9 @@ class Variant:
 
     @classmethod
     def of(cls, plan: Plan) -> "Variant":
-        """The kernel that carries out `plan`. Run-time constants go back to their defaults."""
+        """The kernel that carries out `plan`. Its run-time constants are all set to 1."""
         source, run_time = plan.source, plan.source.lesson.run_time
-        changes = tuple(change for change in source.changes if change[0] not in run_time)
-        compiled_in = Source(source.name, source.path, source.text, changes)
+        compiled_in = source.with_constants(dict.fromkeys(run_time, 1))
         return cls(
             compiled_in, plan.device.arch, slots(plan.placements), plan.problem.activation, run_time
         )
