@@ -247,9 +247,7 @@ def produce(
                 cute.copy(b.atom, tBgB[None, k_tile], tBsB[None, stage], tma_bar_ptr=full)
             ring = advance(shared, ring)
 
-    if (
-        cluster > 1
-    ):  # the other block still arrives on our barriers: we must not leave before it has
+    if cluster > 1:  # the other block still arrives on our barriers, so stay until it has
         for _ in cutlass.range(count_stages(shared), unroll=1):
             cute.arch.mbarrier_wait(shared.empty + ring.stage, ring.phase)
             ring = advance(shared, ring)

@@ -50,13 +50,10 @@ def tile_at(schedule: Schedule, position: Int32) -> tuple[Int32, Int32, Int32]:
     """The (row, column, batch) of the tile at `position`."""
     batch, position = divmod(position, schedule.per_batch)
     band_index, position = divmod(position, schedule.per_band)
-    whole, short = (
-        divmod(position, schedule.per_column),
-        divmod(position, schedule.per_short_column),
-    )
-    column, row = (
-        _select(band_index < schedule.whole_bands, *pair) for pair in zip(whole, short, strict=True)
-    )
+    column, row = divmod(position, schedule.per_column)
+    short_column, short_row = divmod(position, schedule.per_short_column)
+    whole = band_index < schedule.whole_bands
+    column, row = _select(whole, column, short_column), _select(whole, row, short_row)
     column = _select(band_index & 1 == 0, column, schedule.columns - 1 - column)
     return band_index * schedule.band + row, column, batch
 

@@ -96,6 +96,7 @@ class Work(NamedTuple):
 
     tile_m: Int32
     tile_n: Int32
+    strips_back: Int32  # see `step_back`
     batch: Int32
     out_batch: Int32  # each slice has a result of its own
     part: Int32  # it takes the k-tiles part, part + parts, and so on
@@ -108,12 +109,23 @@ def count_tiles(shape: cute.Shape) -> cute.Shape:
     return cute.ceil_div(shape, (TILE_M, TILE_N, 1))
 
 
+def step_back(tile_n: Int32, n: Int32) -> Int32:
+    """By how many strips to move a tile of B back, so that it ends at the edge.
+
+    TMA takes several times as long to fill a row past the edge with zeros as to load a real one.
+    So the last tile loads some of its neighbour's strips instead, and drops them.
+    """
+    start = tile_n * MMA_WARPS
+    return cutlass.max(cutlass.min(start + MMA_WARPS - cute.ceil_div(n, 16), start), 0)
+
+
 def find_work(shape: cute.Shape, k: Int32, split: Int32, slices: Int32) -> Work:
     """A tile's blocks take its k-tiles in turn, so together they read long runs of each row."""
     tile_m, tile_n, out_batch = cute.idx2crd(cute.arch.cluster_idx()[0], count_tiles(shape))
     part, parts = out_batch % slices * split + cute.arch.block_idx_in_cluster(), slices * split
     steps = (cute.ceil_div(k, TILE_K) - part + parts - 1) // parts
-    return Work(tile_m, tile_n, out_batch // slices, out_batch, part, parts, steps)
+    strips_back = step_back(tile_n, shape[1])
+    return Work(tile_m, tile_n, strips_back, out_batch // slices, out_batch, part, parts, steps)
 
 
 def advance(ring: Ring) -> Ring:
@@ -182,9 +194,8 @@ def load_tile(
 def load_boxes(
     box_a: cpasync.TmaInfo, sA: cute.Tensor, tile: cute.Coord, boxes: Int32, full: cute.Pointer
 ) -> None:
-    """Load only the first `boxes` of a tile of A.
+    """Load only the first `boxes` of a tile of A, which is often too short to step back.
 
-    TMA takes several times as long to fill a row past the edge with zeros as to load a real one.
     The rows left out keep whatever they held, which reaches only results that are never stored.
     """
     gA = cute.local_tile(box_a.tma_tensor, (TILE_M, TILE_K), tile)
@@ -201,7 +212,8 @@ def produce(inputs: Inputs, shared: Shared, work: Work) -> None:
     m, n = a.tma_tensor.shape[0], b.tma_tensor.shape[0]
     tiles_m, tiles_n, _ = count_tiles((m, n, 1))
     gA = cute.local_tile(a.tma_tensor, (TILE_M, TILE_K), (work.tile_m, None, work.batch))
-    gB = cute.local_tile(b.tma_tensor, (TILE_N, TILE_K), (work.tile_n, None, work.batch))
+    mB = cute.domain_offset((-work.strips_back * 16, 0, 0), b.tma_tensor)
+    gB = cute.local_tile(mB, (TILE_N, TILE_K), (work.tile_n, None, work.batch))
     tAsA, tAgA = tma_partition(a, shared.sA, gA)  # (TMA, STAGES), (TMA, k_tiles)
     tBsB, tBgB = tma_partition(b, shared.sB, gB)
     boxes = Int32(TILE_M // BOX_M)
@@ -221,9 +233,8 @@ def produce(inputs: Inputs, shared: Shared, work: Work) -> None:
         if boxes == TILE_M // BOX_M:
             load_tile(a, tAgA[None, k_tile], tAsA[None, stage], full, readers=tiles_n)
         elif cutlass.const_expr(box_a is not None):
-            load_boxes(
-                box_a, shared.sA[None, None, stage], (work.tile_m, k_tile, work.batch), boxes, full
-            )
+            tile = (work.tile_m, k_tile, work.batch)
+            load_boxes(box_a, shared.sA[None, None, stage], tile, boxes, full)
         ring = advance(ring)
 
 
@@ -314,8 +325,9 @@ def my_values(strip: cute.Tensor) -> cute.Tensor:
 
 
 def strip_of(mXt: cute.Tensor, work: Work) -> cute.Tensor:
-    """The part of an (N, M, L) tensor that is this warp's strip."""
-    row = work.tile_n * MMA_WARPS + cute.arch.warp_idx()
+    """This warp's strip of an (N, M, L) tensor. A neighbour's wraps around, to past the edge."""
+    strip = (cute.arch.warp_idx() + MMA_WARPS - work.strips_back) % MMA_WARPS
+    row = work.tile_n * MMA_WARPS + strip
     return cute.local_tile(mXt, (16, TILE_M), (row, work.tile_m, work.out_batch))
 
 

@@ -37,9 +37,8 @@ def measure(name: str, gpu: Device, method: timing.Method) -> Row:
         check.verify(case, source)
         row |= trial.time_lesson(source, case, method).figures()
         for tuned in _tuned(name):
-            row["tuned"] = {"name": " ".join(options.label(tuned).split()[1:])} | trial.time_lesson(
-                tuned, case, method
-            ).figures()
+            settings = options.label(tuned).removeprefix(f"{name} ")
+            row["tuned"] = {"name": settings} | trial.time_lesson(tuned, case, method).figures()
         return row
     except Exception as error:
         return row | {"error": console.one_line(error)}

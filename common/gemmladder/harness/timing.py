@@ -80,9 +80,7 @@ class _Graph:
 
     def _capture(self, contender: Contender, sets: Sequence[Operands]) -> None:
         self._graph, self._calls = torch.cuda.CUDAGraph(), len(sets)
-        with torch.cuda.stream(
-            _capture_stream()
-        ):  # torch.cuda.graph() would also empty the allocator
+        with torch.cuda.stream(_capture_stream()):  # torch.cuda.graph() would empty the allocator
             self._graph.capture_begin()
             try:
                 for operands in sets:
@@ -97,10 +95,7 @@ class _Graph:
         return float(start.elapsed_time(end))
 
     def _timed(self, replays: int) -> tuple[torch.cuda.Event, torch.cuda.Event]:
-        start, end = (
-            torch.cuda.Event(enable_timing=True),
-            torch.cuda.Event(enable_timing=True),
-        )
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         for _ in range(replays):
             self._graph.replay()
@@ -111,9 +106,7 @@ class _Graph:
 @functools.cache
 def _capture_stream() -> torch.cuda.Stream:
     stream = torch.cuda.Stream()
-    with torch.cuda.stream(
-        stream
-    ):  # cuBLAS sets up a workspace for each stream, outside any capture
+    with torch.cuda.stream(stream):  # cuBLAS must set up this stream's workspace before a capture
         x = torch.ones(64, 64, device="cuda", dtype=torch.bfloat16)
         torch.addmm(x[0], x, x)
         x @ x

@@ -18,7 +18,7 @@ PERSISTENT, SPLIT_K = "13-persistent", "14-split-k"
 
 # Small blocks waste less of the last wave.
 FP32_TILE: Constants = {"TILE_M": 64, "TILE_K": 16, "THREAD_N": 8, "BLOCKS_PER_SM": 3}
-# Four warps with large tiles read less shared memory than eight, and have registers for a deep tile.
+# Four warps with large tiles read less shared memory than eight, and have room for a deep tile.
 PORTABLE_TILE: Constants = {"WARPS_M": 2, "WARPS_N": 2, "TILE_K": 64, "STAGES": 3}
 _SHARED_TILE: Constants = {"TILE_M": 128, "TILE_N": 256, "TILE_K": 64, "PING_PONG": False}
 _SMALL_TILE: Constants = {"TILE_M": 64, "TILE_N": 64, "TILE_K": 128, "PING_PONG": True}
