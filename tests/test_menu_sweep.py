@@ -42,8 +42,6 @@ def test_menu(choice, recipe):
     for settings in RUN_TIME[choice.lesson]:
         if settings.get("CLUSTER") == 2 and "CLUSTER" in choice.constants:
             continue  # this tile is compiled for plain blocks
-        if "SLICES" in settings and n == 128:
-            settings = settings | {"STAGES": menu.SQUARE_WORKSPACE_STAGES}
         parts = settings.get("SPLIT", 1) * settings.get("SLICES", 1)
         shapes = [
             (5 * m - 8, 3 * n - 8, k + 8),  # an odd count of tiles, and a K that ends at once

@@ -57,9 +57,8 @@ def test_naming_a_lesson_chooses_among_its_configurations():
     assert plan(6000, 5000, 4000, kernel=menu.SPLIT_K).config["TILE_M"] == 128
 
 
-@pytest.mark.parametrize(
-    ("n", "k"), [(1024, 1024), (4096, 4096), (14336, 4096), (4096, 14336), (768, 3072), (256, 8192)]
-)
+@pytest.mark.parametrize("k", [1024, 4096, 14336])
+@pytest.mark.parametrize("n", [256, 768, 1024, 1280, 4096, 14336])
 def test_every_m_at_one_n_and_k_needs_at_most_a_dozen_kernels(n, k):
     heights = {*range(1, 130, 7), *range(16, 4097, 16)}
     assert len({Variant.of(plan(m, n, k)) for m in heights}) <= 12
@@ -84,10 +83,10 @@ sizes = st.integers(1, 20_000)
 @given(sizes, sizes, sizes, st.sampled_from([H100, H100_PCIE, dataclasses.replace(H100, sms=16)]))
 def test_every_choice_has_a_positive_estimate_and_is_on_the_tested_menu(m, n, k, device):
     posed = fit_planner.problem_of(Case(m, n, k))
-    tested = [{**tile, "STAGES": 0} for tile in (*menu.PERSISTENT_TILES, *menu.SPLIT_K_TILES)]
+    tested = (*menu.PERSISTENT_TILES, *menu.SPLIT_K_TILES)
     for choice in menu.choices(posed, device):
         assert 0 < cost.estimate(posed, device, choice) < float("inf")
-        assert any(tile.items() <= {**choice.constants, "STAGES": 0}.items() for tile in tested)
+        assert any(tile.items() <= choice.constants.items() for tile in tested)
 
 
 def test_the_rates_fit_shapes_that_they_were_not_fitted_to():

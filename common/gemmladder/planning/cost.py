@@ -26,7 +26,6 @@ class Terms(NamedTuple):
     repeated_mb: float  # the bytes that both of its SMs ask for, without multicast
     # Latency
     ring_laps: float  # each lap of the stages takes at least one trip to L2 or memory
-    shared_ring_laps: float  # and more, if two blocks must both free a stage
     # Memory
     memory_us: float  # every byte once, at the peak rate
     uneven_us: float  # the SMs that have one tile more read on alone
@@ -43,24 +42,23 @@ class Terms(NamedTuple):
 
 
 RATES = Terms(
-    busiest_macs=0.268,
-    lone_k_tiles=0.0323,
-    bare_epilogue_mb=28.5,
-    pair_mb=3.81,
-    repeated_mb=4.3,
-    ring_laps=0.851,
-    shared_ring_laps=0.0833,
-    memory_us=1.01,
-    uneven_us=0.36,
-    launch=1.24,
-    l2_mb=1.54,
-    ragged_k_mb=15.4,
-    cluster=0.247,
-    wide_cluster=0.226,
-    last_epilogue_mb=8.16,
-    exchanged_mb=48.3,
-    second_kernel=1.6,
-    workspace_mb=0.874,
+    busiest_macs=0.28,
+    lone_k_tiles=0.0202,
+    bare_epilogue_mb=27.2,
+    pair_mb=3.68,
+    repeated_mb=1.56,
+    ring_laps=0.811,
+    memory_us=0.994,
+    uneven_us=0.295,
+    launch=1.29,
+    l2_mb=2.53,
+    ragged_k_mb=15.9,
+    cluster=0.199,
+    wide_cluster=0.194,
+    last_epilogue_mb=3.9,
+    exchanged_mb=56.3,
+    second_kernel=1.61,
+    workspace_mb=0.661,
 )
 
 _SHARPNESS = 3  # limits that come close to each other overlap badly, so "slowest" is a 3-norm
@@ -76,7 +74,7 @@ def microseconds(amounts: Terms, rates: Terms) -> float:
     limits = (
         us.busiest_macs + us.lone_k_tiles + us.bare_epilogue_mb,
         us.pair_mb + us.repeated_mb,
-        us.ring_laps + us.shared_ring_laps,
+        us.ring_laps,
         us.memory_us + us.uneven_us,
     )
     slowest: float = sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS)
@@ -107,7 +105,6 @@ def count(problem: Problem, device: Device, choice: Choice) -> Terms:
     # Blocks take one SM of every pair first. Neighbours share B or A, unless they split K.
     paired_waves = waves - (blocks_per_sm <= waves - 0.5)
     shared = 0 if split > 1 else b if m > tile_m else a
-    ring_laps = ceil(waves / resident) * k_tiles / (stages - 1)
     matrices = (problem.a, problem.b, problem.c, problem.d)
     memory_us = sum(x.distinct_bytes for x in matrices if x) / device.bytes_per_us
     l2_mb = blocks_per_sm * (a + b / sharing)
@@ -117,8 +114,7 @@ def count(problem: Problem, device: Device, choice: Choice) -> Terms:
         bare_epilogue_mb=0 if hidden else (waves - 1) * epilogue,
         pair_mb=waves * (a + b + epilogue) + paired_waves * (a + b + epilogue - shared),
         repeated_mb=paired_waves * shared * (sharing == 1),
-        ring_laps=ring_laps,
-        shared_ring_laps=ring_laps * (sharing > 1),
+        ring_laps=ceil(waves / resident) * k_tiles / (stages - 1),
         memory_us=memory_us,
         uneven_us=memory_us * (waves / blocks_per_sm - 1) if waves > 1 else 0,
         launch=1,

@@ -38,8 +38,6 @@ SPLIT_K_TILES: tuple[Constants, ...] = (
 )
 SPLITS = (1, 2, 3, 4, 8)
 MAX_SLICES = 64
-# With a workspace a tile is compiled again anyway, and the square one is faster with fewer stages.
-SQUARE_WORKSPACE_STAGES = 3
 
 
 @dataclass(frozen=True)
@@ -85,17 +83,19 @@ def _persistent(problem: Problem) -> Iterator[Choice]:
 
 
 def _split_k(problem: Problem, device: Device) -> Iterator[Choice]:
-    m, _, k, _ = problem.mnkl
+    m, n, k, _ = problem.mnkl
     for tile in SPLIT_K_TILES:
         if tile["TILE_M"] >= 2 * max(m, 16):
             continue  # a narrower tile holds every row too
         tiles = max(count_tiles(problem, tile["TILE_M"], tile["TILE_N"]), 1)
         k_tiles = ceil(k / tile["TILE_K"])
+        # A workspace costs another compile, so it is for an N that leaves half of the SMs idle.
+        may_slice = 2 * ceil(n / tile["TILE_N"]) * max(SPLITS) <= device.sms
         for split in SPLITS:
             room = resident_clusters(device, split)
             worth_it = tiles <= room or (split == 2 and tiles <= 4 * device.sms)
             if split == 1 or (split <= k_tiles and worth_it):
                 yield Choice(SPLIT_K, {**tile, "SPLIT": split, "SLICES": 1})
-            if (slices := min(room // tiles, k_tiles // (4 * split), MAX_SLICES)) > 1:
-                stages = SQUARE_WORKSPACE_STAGES if tile["TILE_N"] == 128 else tile["STAGES"]
-                yield Choice(SPLIT_K, {**tile, "STAGES": stages, "SPLIT": split, "SLICES": slices})
+            slices = min(room // tiles, k_tiles // (4 * split), MAX_SLICES)
+            if may_slice and slices > 1:
+                yield Choice(SPLIT_K, {**tile, "SPLIT": split, "SLICES": slices})
