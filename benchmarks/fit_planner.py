@@ -160,12 +160,14 @@ def load(path: Path = SWEEP) -> list[Sample]:
     document = json.loads(path.read_text(encoding="utf-8"))
     gpu, samples = Device(**document["device"]), []
     for row in document["rows"]:
-        posed = problem_of(Case(**row["case"]))
+        case = Case(**row["case"])
+        # cuBLAS is slow on these two, which would flatter the kind that they were drawn as.
+        kind = "fused" if case.addend else "unaligned" if case.n % 2 else row["kind"]
+        posed = problem_of(case)
         timed = [choice for choice in menu.choices(posed, gpu) if label(choice) in row["us"]]
         amounts = [cost.count(posed, gpu, choice) for choice in timed]
-        samples.append(
-            Sample(row["kind"], amounts, [row["us"][label(x)] for x in timed], row["cublas_us"])
-        )
+        us = [row["us"][label(choice)] for choice in timed]
+        samples.append(Sample(kind, amounts, us, row["cublas_us"]))
     return samples
 
 

@@ -9,8 +9,8 @@ from publishing.markdown import microseconds, ratio, table
 from publishing.results import NotMeasured, Results
 
 RUNS = (
-    "ladder", "bench", "bench_h200", "llama", "gpt2_head", "planner_sweep", "experiments",
-    "counters", "sanitize",
+    "ladder", "bench", "bench_other", "bench_h200", "llama", "gpt2_head", "planner_sweep",
+    "experiments", "counters", "sanitize",
 )  # fmt: skip
 
 _CONTENDERS = {
