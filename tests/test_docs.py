@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+import publish
 import pytest
+from tooling import ROOT
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("[0-9]*/README.md")])]
+PAGES = publish.pages()
 
 BLOCK = re.compile(
     r"(?:<!-- excerpt: (?P<excerpt_of>\S+) -->\s*)?^```python\n(?P<code>.*?)^```\n"
@@ -73,13 +74,11 @@ def anchors(page):
 def broken_links(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCED.sub("", page.read_text()))
     for link in map("".join, LINK.findall(prose)):
-        if re.match(r"[a-z]+:", link):
+        if re.match(r"https?:", link):
             continue
         path, _, anchor = unquote(link).partition("#")
         target = page.parent / path if path else page
-        if not target.exists() or (
-            anchor and target.suffix == ".md" and anchor not in anchors(target)
-        ):
+        if not target.exists() or (anchor and anchor not in anchors(target)):
             yield link
 
 
@@ -97,9 +96,8 @@ def test_a_program_runs_and_prints_what_its_page_says(block, tmp_path, monkeypat
 
 @pytest.mark.parametrize("block", list(blocks(excerpts=True)))
 def test_an_excerpt_is_in_its_file(block):
-    paths = [folder / block.excerpt_of for folder in (ROOT, block.page.parent)]
-    source = next((path for path in paths if path.is_file()), None)
-    assert source, f"there is no file {block.excerpt_of}"
+    source = ROOT / block.excerpt_of
+    assert source.is_file(), f"there is no file {block.excerpt_of}"
     assert first_missing_line(block.code, source.read_text()) is None
 
 
@@ -111,7 +109,9 @@ def test_every_link_and_image_resolves(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_no_python_block_escapes_these_tests(page):
     text = page.read_text()
-    assert len(BLOCK.findall(text)) == len(re.findall(r"```py", text))
+    found = list(BLOCK.finditer(text))
+    assert len(found) == len(re.findall(r"```py", text))
+    assert sum(bool(match["excerpt_of"]) for match in found) == text.count("<!-- excerpt:")
 
 
 def test_only_fragments_and_signatures_are_left_unrun():

@@ -18,11 +18,6 @@ from gemmladder.harness import resources
 from gemmladder.harness.cases import Case
 
 MEASURED_LESSONS = [name for name in catalog.NAMES if name != "12-tcgen05-tma"]
-EXCERPT = re.compile(r"<!-- excerpt: (\S+) -->\n```python\n(.*?)```", re.DOTALL)
-
-every_page = pytest.mark.parametrize(
-    "page", publish.pages(), ids=lambda path: str(path.relative_to(tooling.ROOT))
-)
 
 
 def text_of(path):
@@ -36,40 +31,13 @@ def block(arguments, results):
     return "\n".join(lines[2:-2]).strip()
 
 
-@every_page
+@pytest.mark.parametrize("page", publish.pages(), ids=lambda x: str(x.relative_to(tooling.ROOT)))
 def test_figures_are_those_of_the_results(page):
     assert text_of(page) == publish.fill(text_of(page), Results(tooling.RESULTS)), "run make docs"
 
 
 def test_the_chart_is_that_of_the_results():
     assert text_of(publish.CHART) == chart.ladder(Results(tooling.RESULTS)), "run make docs"
-
-
-@every_page
-def test_excerpts_are_lines_of_their_files(page):
-    excerpts = EXCERPT.findall(text_of(page))
-    assert len(excerpts) == text_of(page).count("<!-- excerpt:")
-    for path, excerpt in excerpts:
-        rest = (line.strip() for line in text_of(tooling.ROOT / path).splitlines())
-        for line in map(str.strip, excerpt.splitlines()):
-            assert line in ("", "...") or line in rest, f"{path} lacks, at that place: {line}"
-
-
-@every_page
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", text_of(page), flags=re.DOTALL)
-    broken = []
-    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
-        file, _, anchor = link.partition("#")
-        target = page.parent / file if file else page
-        if not target.exists() or (anchor and anchor not in anchors_of(target)):
-            broken.append(link)
-    assert not broken
-
-
-def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", text_of(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("lesson", MEASURED_LESSONS)
