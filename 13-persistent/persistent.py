@@ -85,7 +85,8 @@ TEAMS = 2 if PING_PONG else 1  # a team is the consumers that work on one tile
 TEAM_WARPS = MMA_WARPS // TEAMS
 STRIPS = TILE_M // (16 * TEAM_WARPS)  # of 16 rows each, in one warp's accumulator
 ACC_REGISTERS = STRIPS * TILE_N // 2
-STAGE_BYTES = budget.stage_bytes(TILE_M, TILE_N, TILE_K)
+INPUT_BYTES = budget.HALF_BYTES  # lesson 18 borrows these steps for FP8
+STAGE_BYTES = budget.stage_bytes(TILE_M, TILE_N, TILE_K, INPUT_BYTES)
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232  # this producer also runs the scheduler
 
 require(
@@ -137,7 +138,8 @@ def divide_shared_memory(mC: cute.Tensor | None, mD: cute.Tensor) -> budget.Buff
     """How many stages and slots fit, which depends on the types of C and D."""
     c_bytes = mC.element_type.width // 8 if mC is not None and is_row_major(mC) else 0
     tile, d_bytes = (TILE_M, TILE_N, TILE_K), mD.element_type.width // 8
-    it = budget.persistent_buffers(tile, c_bytes, d_bytes, MMA_WARPS, ADDEND_SLOTS, MAX_STAGES)
+    limits = MMA_WARPS, ADDEND_SLOTS, MAX_STAGES
+    it = budget.persistent_buffers(tile, c_bytes, d_bytes, *limits, INPUT_BYTES)
     require(it.stages >= 2, "two stages must fit in shared memory: use a smaller tile")
     return it._replace(out_slots=min(it.out_slots, STRIPS * TILE_N // it.piece_n))
 
@@ -246,7 +248,7 @@ def multiply(
         warpgroup.fence()  # WGMMA must not overtake the epilogue's reads of its accumulator
         mma = cute.make_mma_atom(tiled_mma.op)
         mma.set(warpgroup.Field.ACCUMULATE, step > 0)  # a tile's first WGMMA overwrites
-        for k_block in cutlass.range_constexpr(TILE_K // 16):
+        for k_block in cutlass.range_constexpr(cute.size(tCrA, mode=[2])):
             block = (None, None, k_block, ring.stage)
             cute.gemm(mma, acc, tCrA[block], tCrB[block], acc)
             mma.set(warpgroup.Field.ACCUMULATE, True)

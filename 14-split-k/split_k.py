@@ -63,9 +63,11 @@ SLICES = 1  # clusters for each tile
 
 MMA_WARPS = TILE_N // 16  # each holds a strip of D^T: 16 x TILE_M
 THREADS = 32 * MMA_WARPS + 32
-STAGE_BYTES = budget.stage_bytes(TILE_M, TILE_N, TILE_K)
+INPUT_BYTES = budget.HALF_BYTES  # lesson 18 borrows these steps for FP8
+ROW_BYTES = INPUT_BYTES * TILE_K
+STAGE_BYTES = budget.stage_bytes(TILE_M, TILE_N, TILE_K, INPUT_BYTES)
 BOX_M = TILE_M // 4 if TILE_M % 32 == 0 else 8  # the rows of a box: see `load_boxes`
-BOX_K = math.gcd(TILE_K, 64)  # as wide as the swizzle
+BOX_K = math.gcd(TILE_K, 128 // INPUT_BYTES)  # as wide as the swizzle
 STRIP_BYTES = 4 * 16 * TILE_M
 MAX_SPLIT = 8  # the largest portable cluster
 INBOX_STRIPS = max(-(-MMA_WARPS // split) * split for split in range(1, MAX_SPLIT + 1))
@@ -144,7 +146,7 @@ def allocate(a: cpasync.TmaInfo, b: cpasync.TmaInfo) -> Shared:
     buffer = allocator.allocate(BUFFER_BYTES, byte_alignment=1024)
     barriers = allocator.allocate_array(Int64, 2 * STAGES + MMA_WARPS)
     sA = swizzled_view(buffer, a.atom.value_type, a.smem_layout)
-    sB = swizzled_view(buffer + 2 * TILE_M * TILE_K * STAGES, b.atom.value_type, b.smem_layout)
+    sB = swizzled_view(buffer + TILE_M * ROW_BYTES * STAGES, b.atom.value_type, b.smem_layout)
     # Sums travel in the order of the registers, 16 bytes a lane, so no access has a bank conflict.
     inbox = cute.make_tensor(
         cute.recast_ptr(buffer, dtype=Float32), (4, 32, TILE_M // 8, INBOX_STRIPS)
@@ -191,12 +193,12 @@ def produce(inputs: Inputs, shared: Shared, work: Work) -> None:
     boxes = Int32(TILE_M // BOX_M)
     if cutlass.const_expr(box_a is not None):
         boxes = cutlass.min(boxes, cute.ceil_div(m - work.tile_m * TILE_M, BOX_M))
-    stage_bytes = 2 * (boxes * BOX_M + TILE_N) * TILE_K
+    stage_bytes = (boxes * BOX_M + TILE_N) * ROW_BYTES
     policy_a, policy_b = cache_policy(readers=tiles_n), cache_policy(readers=tiles_m)
     ring = producer_start()
 
     early_blocks = cutlass.min(cute.arch.grid_dim()[0], 256)  # any more start too late to gain
-    prefetches = (PREFETCH_MB * 2**20 // (2 * TILE_N * TILE_K) + early_blocks // 2) // early_blocks
+    prefetches = (PREFETCH_MB * 2**20 // (TILE_N * ROW_BYTES) + early_blocks // 2) // early_blocks
     # L2 stays coherent with the previous kernel's writes, so filling it reads nothing too early.
     for step in cutlass.range(cutlass.min(prefetches, work.steps), unroll=1):
         cute.prefetch(b.atom, tBgB[None, work.part + step * work.parts])

@@ -37,7 +37,7 @@ def load(file: File, changes: Changes, imported: tuple[File, ...]) -> types.Modu
 
 
 def with_constants(module: types.ModuleType, **constants: int | bool) -> types.ModuleType:
-    """A one-file lesson with other constants, for a kernel that borrows its steps."""
+    """A lesson with other constants, tunable or not, for a kernel that borrows its steps."""
     path = str(module.__file__)
     file = File(module.__name__, Path(path), "".join(linecache.getlines(path)), local=True)
     return _execute(file, tuple(constants.items()), ())
@@ -72,15 +72,19 @@ def _import_dsl() -> None:
 @functools.cache
 def tunables(text: str) -> dict[str, int | bool]:
     """Every upper-case name that `text` sets to a literal int or bool."""
-    found = _assignments(ast.parse(text))
-    return {name: ast.literal_eval(node.value) for name, node in found.items()}
+    found = {}
+    for name, node in _assignments(ast.parse(text)).items():
+        match node.value:
+            case ast.Constant(int(value)):
+                found[name] = value
+    return found
 
 
 def _assignments(tree: ast.Module) -> dict[str, ast.Assign]:
     found = {}
     for node in tree.body:
         match node:
-            case ast.Assign([ast.Name(name)], ast.Constant(int())) if name.isupper():
+            case ast.Assign([ast.Name(name)]) if name.isupper():
                 found[name] = node
     return found
 

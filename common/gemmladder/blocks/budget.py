@@ -7,6 +7,7 @@ kernel call the same function.
 from typing import NamedTuple
 
 BLOCK_BYTES = 226 * 1024  # of a Hopper block's 227 KB; the rest is for the barriers
+HALF_BYTES = 2  # of an element of fp16 or bf16
 LINE, LINE_BYTES = 64, 128  # the width of the widest swizzle, in 16-bit elements and in bytes
 SLOT_BYTES = 8 * 1024  # what a warpgroup of lesson 15 writes at a time
 
@@ -19,14 +20,14 @@ class Buffers(NamedTuple):
     out_slots: int  # pieces of D that each warp has room for
 
 
-def stage_bytes(tile_m: int, tile_n: int, tile_k: int) -> int:
-    """One k-tile of A and one of B, in 16 bits."""
-    return 2 * (tile_m + tile_n) * tile_k
+def stage_bytes(tile_m: int, tile_n: int, tile_k: int, input_bytes: int = HALF_BYTES) -> int:
+    """One k-tile of A and one of B."""
+    return input_bytes * (tile_m + tile_n) * tile_k
 
 
 def persistent_buffers(
     tile: tuple[int, int, int], c_bytes: int, d_bytes: int,
-    warps: int, addend_slots: int, max_stages: int,
+    warps: int, addend_slots: int, max_stages: int, input_bytes: int = HALF_BYTES,
 ) -> Buffers:  # fmt: skip
     """Give the epilogue its minimum, the stages all they can use, and D's slots the rest.
 
@@ -34,7 +35,7 @@ def persistent_buffers(
     """
     piece_n = 64 if tile[1] % 64 == 0 and max(c_bytes, d_bytes) == 2 else 32  # 128 bytes at most
     c_slot, d_slot = (warps * 16 * piece_n * size for size in (c_bytes, d_bytes))
-    room, stage = BLOCK_BYTES - addend_slots * c_slot, stage_bytes(*tile)
+    room, stage = BLOCK_BYTES - addend_slots * c_slot, stage_bytes(*tile, input_bytes)
     stages = min((room - 2 * d_slot) // stage, max_stages)
     return Buffers(stages, piece_n, (room - stages * stage) // d_slot)
 

@@ -7,11 +7,13 @@ from cutlass.tensor_utils import LayoutEnum
 
 
 def make_wgmma(mX: cute.Tensor, mY: cute.Tensor, n: int, warpgroups: int) -> cute.TiledMma:
-    """X Y^T by warpgroups stacked along X's rows, each issuing a 64 x `n` x 16 WGMMA."""
+    """X Y^T by warpgroups stacked along X's rows, each with a 64 x `n` WGMMA, 32 bytes deep."""
     majors = (LayoutEnum.from_tensor(it).sm90_mma_major_mode() for it in (mX, mY))
-    op = warpgroup.MmaF16BF16Op(
-        mX.element_type, Float32, (64, n, 16), warpgroup.OperandSource.SMEM, *majors
-    )
+    sources = warpgroup.OperandSource.SMEM, *majors
+    if mX.element_type.width == 8:
+        op = warpgroup.MmaF8Op(mX.element_type, mY.element_type, Float32, (64, n, 32), *sources)
+    else:
+        op = warpgroup.MmaF16BF16Op(mX.element_type, Float32, (64, n, 16), *sources)
     return cute.make_tiled_mma(op, (warpgroups, 1, 1))
 
 
