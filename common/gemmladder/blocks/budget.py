@@ -52,3 +52,10 @@ def count_lines(rows: int, blocks: int, k_major: bool) -> int:
 def balanced_room(tile_n: int) -> int:
     """The bytes that lesson 15 has for its stages: each warpgroup keeps two slots."""
     return BLOCK_BYTES - tile_n // 64 * 2 * SLOT_BYTES
+
+
+def gated_stages(tile: tuple[int, int, int], piece_n: int, results: int) -> int:
+    """The stages that fit in lesson 17, which has two weights, and a slot for each result."""
+    tile_m, tile_n, tile_k = tile
+    slots = 2 * tile_m * piece_n * results
+    return (BLOCK_BYTES - slots) // stage_bytes(tile_m, 2 * tile_n, tile_k)
