@@ -26,6 +26,7 @@ from gemmladder.bench.report import Report, Row
 from gemmladder.catalog import Constants, Source
 from gemmladder.harness import console, options, precompile, trial
 from gemmladder.harness.cases import Case, plain
+from gemmladder.harness.products import own_case
 from gemmladder.planning.device import Device
 from gemmladder.runtime import cache
 
@@ -182,7 +183,7 @@ def _compiled_products(names: Sequence[str], gpu: Device, report: Report) -> lis
         try:
             if tooling.runs_on(gpu, name):
                 source = catalog.source(name).with_constants(constants)
-                products.append((case or Case(*source.lesson.mnk), source))
+                products.append((case or own_case(source), source))
         except Exception as error:
             report.add({"name": name, "error": console.one_line(error)})
     precompile.precompile(precompile.variants_for(products, gpu))

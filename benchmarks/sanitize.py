@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Annotated
 
 import tooling
@@ -18,7 +17,7 @@ from gemmladder import catalog
 from gemmladder.bench.report import Report, Row
 from gemmladder.catalog import Source
 from gemmladder.errors import DeviceError
-from gemmladder.harness import check, console, options, precompile, trial
+from gemmladder.harness import console, options, precompile, products, trial
 from gemmladder.harness.cases import Case, plain
 
 TOOLS = ("racecheck", "memcheck")  # the slower first
@@ -54,8 +53,8 @@ def main(
         if not source.lesson.targets.includes(gpu.arch):
             raise DeviceError(f"{source.name} needs {source.lesson.targets}, not {gpu.arch}")
     report = Report(json_path)
-    products = [(case, source) for source in sources.values() for case in cases_of(source)]
-    precompile.precompile(precompile.variants_for(products, gpu))
+    wanted = [(case, source) for source in sources.values() for case in cases_of(source)]
+    precompile.precompile(precompile.variants_for(wanted, gpu))
 
     jobs = [(tool, kernel) for tool in TOOLS for kernel in sources]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -80,16 +79,7 @@ def source_of(kernel: str) -> Source:
 
 
 def cases_of(source: Source) -> list[Case]:
-    """Ragged on every side, with each kind of epilogue, and a K that wraps the ring of stages."""
-    constants = source.constants
-    m, n, k = max(constants["TILE_M"], 8), max(constants["TILE_N"], 8), constants.get("TILE_K", 16)
-    stages = constants.get("STAGES", constants.get("MAX_STAGES", 2))
-    deep = (stages + 1) * k * constants.get("SPLIT", 1) * constants.get("SLICES", 1) + 8
-    return [
-        Case(3 * m - 8, 2 * n - 8, deep, addend="full", out_dtype="float32"),
-        Case(m + 8, n + 8, deep, "float16", "cr", 2, "row", "float16", activation="gelu_tanh"),
-        Case(m + 1, n + 3, k + 5, layout="rr", addend="full", addend_dtype="bfloat16"),
-    ]
+    return products.case_type(source.lesson.product).ragged(source.constants)
 
 
 def verdict(status: int, output: str) -> Row:
@@ -111,9 +101,7 @@ def _launch(source: Source) -> None:
     """Inputs are made and results checked on the CPU, so torch's kernels are never loaded."""
     for case in cases_of(source):
         host = plain(case, "cpu")
-        assert host.c is not None
-        result = replace(host, a=host.a.cuda(), b=host.b.cuda(), c=host.c.cuda()).run(source)
-        check.check(result.cpu(), host.a, host.b, host.c, activation=case.activation)
+        host.check(host.to("cuda").run(source).cpu())
     print(_FINISHED, flush=True)
 
 

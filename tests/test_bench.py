@@ -10,7 +10,7 @@ from fake_gpu import product
 from gemmladder import ArgumentError
 from gemmladder.bench import contenders, machine, shapes, suite
 from gemmladder.bench.shapes import Shape
-from gemmladder.harness import trial
+from gemmladder.harness import cases, trial
 from gemmladder.harness.cases import LAYOUTS, Case, plain
 from gemmladder.harness.check import WrongResult
 
@@ -168,7 +168,7 @@ def test_rates_count_each_byte_and_flop_once():
 
 
 def test_a_large_result_is_checked_to_its_last_band(monkeypatch):
-    monkeypatch.setattr(trial, "_BAND_ELEMENTS", 4 * 16)
+    monkeypatch.setattr(cases, "_BAND_ELEMENTS", 4 * 16)
     operands = plain(Case(10, 16, 8, addend="column", out_dtype="float32"), "cpu")
     result = product(operands.a, operands.b, operands.c)
     trial.check_result(result, operands)
@@ -180,7 +180,7 @@ def test_a_large_result_is_checked_to_its_last_band(monkeypatch):
 @pytest.mark.parametrize(("rows", "start"), [(4, "row 8 of matrix 4"), (20, "row 0 of matrix 4")])
 @pytest.mark.parametrize("addend", [None, "full", "row", "column"])
 def test_a_batch_is_checked_to_its_last_matrix(monkeypatch, addend, rows, start):
-    monkeypatch.setattr(trial, "_BAND_ELEMENTS", rows * 16)
+    monkeypatch.setattr(cases, "_BAND_ELEMENTS", rows * 16)
     operands = plain(Case(10, 16, 8, "float32", batch=5, addend=addend), "cpu")
     result = trial.cublas(operands)
     trial.check_result(result, operands)

@@ -4,7 +4,7 @@ import pytest
 
 from gemmladder import ConfigError, catalog
 from gemmladder.harness.cases import Case
-from gemmladder.harness.resources import DEFAULT_CASE, measure, variant_for
+from gemmladder.harness.resources import measure, variant_for
 
 WITH_ADDEND = Case(4096, 4096, 4096, "float16", "cr", addend="full", out_dtype="float32")
 
@@ -17,7 +17,7 @@ SPILL_BUDGETS = {
 }
 
 
-def compiled(lesson, case=DEFAULT_CASE, arch=None, **constants):
+def compiled(lesson, case=None, arch=None, **constants):
     return measure(variant_for(catalog.source(lesson).with_constants(constants), case, arch))
 
 
@@ -36,7 +36,7 @@ def test_a_lesson_holds_what_it_teaches_within_its_spill_budget(lesson, arch):
     assert used.spill_bytes <= SPILL_BUDGETS.get((lesson, arch), 0)
 
 
-@pytest.mark.parametrize("lesson", catalog.NAMES)
+@pytest.mark.parametrize("lesson", catalog.DENSE)
 def test_an_fp32_addend_and_another_layout_keep_to_the_spill_budget(lesson):
     assert compiled(lesson, WITH_ADDEND).spill_bytes <= SPILL_BUDGETS.get((lesson, WITH_ADDEND), 0)
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gemmladder.harness.cases import Case, torch_dtype
+from gemmladder.harness import products
+from gemmladder.harness.cases import torch_dtype
 from gemmladder.pictures import svg
 from publishing import style
 from publishing.results import NotMeasured, Results
@@ -41,7 +42,7 @@ def _points(results: Results) -> Iterator[Point]:
     profiled = {row["name"]: row for row in results.read("counters")["rows"] if "error" not in row}
     for row in results.read("ladder")["rows"]:
         if "us" in row and (counters := profiled.get(row["lesson"])):
-            case = Case(**row["case"])
+            case = products.case_from(row["case"])
             written = (case.batch or 1) * case.m * case.n * torch_dtype(case.dtype).itemsize
             intensity = case.flops / (counters["dram_read_bytes"] + written)
             yield Point(row["tflops"], intensity, row["lesson"], counters["tensor_pipe_pct"] > 1)

@@ -33,6 +33,9 @@ NAMES = (
     "20-blackwell-split-k",
 )
 
+DENSE = tuple(name for name in NAMES if name[:2] not in ("17", "18", "19"))
+"""The lessons that compute `gemm()`'s product. Each of the others has a function of its own."""
+
 VARIATIONS = ("fp32", "tf32")
 """Kernels of `gemm()` that are no rungs of the ladder. Each lies beside the lesson it varies."""
 

@@ -10,6 +10,7 @@ from gemmladder.errors import ConfigError
 
 HALF_TYPES = ("bfloat16", "float16")
 ALL_TYPES = (*HALF_TYPES, "float32")
+FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 
 VECTOR_BYTES = 16
 """The widest access of one thread, and the alignment that TMA asks for."""
@@ -119,6 +120,7 @@ class Lesson:
     run_time: tuple[str, ...] = ()
     mnk: tuple[int, int, int] = (4096, 4096, 4096)  # the product that it is shown and timed on
     precision: str | None = None  # what it rounds fp32 inputs to
+    product: str = "dense"  # or, with operands of its own, a file's name in harness/products/
     # For the pictures, what no layout says:
     owns: Callable[[int], tuple[int, int]] | None = None  # a thread's element, with no TiledMma
     roles: Roles | None = None  # where not every warp multiplies

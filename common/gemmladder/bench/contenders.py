@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-import gemmladder
 from gemmladder.catalog import Source
 from gemmladder.harness.cases import Case, Operands, torch_dtype
 from gemmladder.lesson import VECTOR_BYTES
@@ -16,12 +15,7 @@ Contender = Callable[[Operands], Tensor]
 
 
 def gemm(operands: Operands) -> Tensor:
-    """The public function, as a user calls it."""
-    case = operands.case
-    return gemmladder.gemm(
-        operands.a, operands.b, operands.c,
-        activation=case.activation, out_dtype=operands.out_dtype, precision=case.precision,
-    )  # fmt: skip
+    return operands.public()
 
 
 def without_dependent_launch(plan: Plan) -> Source | None:
@@ -73,7 +67,8 @@ def quack_is_installed() -> bool:
 
 def quack_takes(case: Case) -> bool:
     """Its plain `gemm` reads aligned 16-bit operands."""
-    return case.dtype != "float32" and case.addend is None and is_aligned(case)
+    plain = case.product == "dense" and case.addend is None
+    return plain and case.dtype != "float32" and is_aligned(case)
 
 
 def quack(operands: Operands) -> Tensor:

@@ -5,24 +5,22 @@ from dataclasses import asdict
 
 from gemmladder import catalog
 from gemmladder.bench.report import Row, plan_fields
-from gemmladder.harness import check, console, options, precompile, timing, trial
+from gemmladder.harness import check, console, options, precompile, products, timing, trial
 from gemmladder.harness.cases import Case, plain
 from gemmladder.planning.device import Device
 from gemmladder.planning.families import portable
 
 
 def case_for(name: str) -> Case:
-    return Case(*catalog.source(name).lesson.mnk)
+    return products.own_case(catalog.source(name))
 
 
 def compile_ahead(gpu: Device) -> None:
-    products = []
+    wanted = []
     for name in catalog.NAMES:
         with contextlib.suppress(Exception):  # `measure` reports it
-            products += [
-                (case_for(name), source) for source in (catalog.source(name), *_tuned(name))
-            ]
-    precompile.precompile(precompile.variants_for(products, gpu))
+            wanted += [(case_for(name), source) for source in (catalog.source(name), *_tuned(name))]
+    precompile.precompile(precompile.variants_for(wanted, gpu))
 
 
 def measure(name: str, gpu: Device, method: timing.Method) -> Row:

@@ -10,6 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from gemmladder.errors import ArgumentError
+from gemmladder.harness import products
 from gemmladder.harness.cases import LAYOUTS, Case
 
 _REQUIRED = ("m", "n", "k")
@@ -51,7 +52,8 @@ _BEYOND_CSV = (
 
 
 def packaged() -> list[Shape]:
-    return [*read(Path(__file__).with_name("shapes.csv")), *_BEYOND_CSV]
+    others = (Shape(*row) for row in products.benchmark())
+    return [*read(Path(__file__).with_name("shapes.csv")), *_BEYOND_CSV, *others]
 
 
 def select(shapes: Sequence[Shape], groups: Sequence[str] | None) -> list[Shape]:

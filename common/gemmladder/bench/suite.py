@@ -18,8 +18,8 @@ from gemmladder.harness.cases import Case, Operands, plain
 from gemmladder.planning.device import Device
 
 CONTENDERS = {
-    "gemm": "gemmladder.gemm()",
-    "cublas": "torch.mm, torch.bmm, torch.addmm or torch._addmm_activation, with TF32 as ours",
+    "gemm": "gemmladder.gemm(), or the function for the group's product",
+    "cublas": "torch's own call for the product, such as torch.mm, with TF32 as ours",
     "no_pdl": "the same kernel as gemm(), with dependent launch off",
     "padded": "cuBLAS on operands padded to 16 bytes, ending in a contiguous result",
     "quack": "quack's default configuration, not autotuned",
@@ -97,19 +97,24 @@ def _time_on_gpu(shape: Shape, gpu: Device, method: timing.Method, with_quack: b
 
     # cuBLAS is not held to our bound: it may round the partial sums of a split K to 16 bits.
     entrants["cublas"] = trial.cublas
-    if not contenders.is_aligned(case) and not case.precision:
+    if case.product == "dense" and not contenders.is_aligned(case) and not case.precision:
         entrants["padded"] = contenders.padded_cublas
+    entrants |= sets[0].rivals()
 
-    if with_quack and contenders.quack_takes(case):
+    quack = entrants.pop("quack", contenders.quack if contenders.quack_takes(case) else None)
+    if with_quack and quack:
         try:
-            return fields | {"us": _race_with_quack(entrants, sets, method)}
+            return fields | {"us": _race_with_quack(entrants, quack, sets, method)}
         except Exception as error:
             fields["quack_error"] = console.one_line(error)
     return fields | {"us": timing.race(entrants, sets, method)}
 
 
 def _race_with_quack(
-    entrants: dict[str, Contender], sets: Sequence[Operands], method: timing.Method
+    entrants: dict[str, Contender],
+    quack: Contender,
+    sets: Sequence[Operands],
+    method: timing.Method,
 ) -> dict[str, float]:
-    trial.check_result(contenders.quack(sets[0]), sets[0])
-    return timing.race(entrants | {"quack": contenders.quack}, sets, method)
+    trial.check_result(quack(sets[0]), sets[0])
+    return timing.race(entrants | {"quack": quack}, sets, method)

@@ -26,15 +26,19 @@ def inspect(
     ptx: Annotated[bool, typer.Option("--ptx", help="Print the PTX.")] = False,
     sass: Annotated[bool, typer.Option("--sass", help="Print the machine code.")] = False,
     mnk: options.MnkOption = options.DEFAULT_MNK,
-    dtype: options.DtypeOption = Dtype.BFLOAT16,
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="The type of A and B; by default the lesson's first.")
+    ] = None,
     layout: options.LayoutOption = Layout.RC,
     addend: options.AddendOption = None,
     out_dtype: options.OutDtypeOption = None,
     settings: options.SetOption = None,
+    changes: options.WithOption = None,
 ) -> None:
     """Compile a lesson and print its registers, shared memory and instructions. Needs no GPU."""
-    case = options.case_of(mnk, dtype, layout, addend, out_dtype)
     with working_on(lesson, settings) as source:
+        dtype, product = dtype or Dtype(source.lesson.dtypes[0]), source.lesson.product
+        case = options.case_of(mnk, dtype, layout, addend, out_dtype, product, changes)
         used = resources.measure(resources.variant_for(source, case, arch))
     code = {"ptx": used.ptx} if ptx else {}
     code |= {"sass": used.sass} if sass else {}

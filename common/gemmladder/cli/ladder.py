@@ -9,8 +9,7 @@ from gemmladder import catalog
 from gemmladder.bench import ladder as measurements
 from gemmladder.bench.report import Report, Row, resource_fields
 from gemmladder.errors import ArgumentError, DeviceError
-from gemmladder.harness import console, options, resources, timing, trial
-from gemmladder.harness.cases import Case
+from gemmladder.harness import console, options, products, resources, timing, trial
 from gemmladder.harness.resources import DEFAULT_CASE
 from gemmladder.planning.device import Device
 
@@ -55,7 +54,7 @@ def _cells(row: Row) -> list[str]:
     if "us" not in row:
         return [row["lesson"], *[""] * len(_FIGURES), row.get("skipped", "FAILED")]
     figures = f"{row['us']:,.1f} {row['tflops']:.1f} {row['cublas_us']:,.1f} {row['ratio']:.3f}"
-    case = Case(**row["case"])
+    case = products.case_from(row["case"])
     own_shape = "" if case == DEFAULT_CASE else f" (on {case.m}x{case.n}x{case.k})"
     return [row["lesson"], *figures.split(), row["idea"] + own_shape]
 

@@ -1,11 +1,21 @@
-"""Test products, with inputs laid out so that a stray read or write shows."""
+"""Test products, with inputs laid out so that a stray read or write shows.
 
+`Case` and `Operands` are those of `gemm()`. Each other product derives its own, in products/.
+"""
+
+import contextlib
+import itertools
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+import gemmladder
+from gemmladder.catalog import Constants
+from gemmladder.harness import reference
 from gemmladder.operations.arguments import Options, formula_of
 from gemmladder.operations.dense import checks, eager
 from gemmladder.planning import planner
@@ -14,10 +24,38 @@ from gemmladder.planning.placement import round_up
 from gemmladder.planning.plan import Plan
 from gemmladder.planning.planner import Kernel
 from gemmladder.planning.problem import Formula, Problem
+from gemmladder.pytorch import private
 
 LAYOUTS = ("rc", "rr", "cr", "cc")
 ADDENDS = ("full", "row", "column")
 SENTINEL = -24576.0  # exact in every type, and far from any result
+
+_BAND_ELEMENTS = 2**25  # the float64 check holds about ten arrays of this size
+
+
+class Draw(NamedTuple):
+    """A source of inputs: normal ones, or small integers."""
+
+    device: str
+    generator: torch.Generator | None
+    integers: bool
+
+    def values(self, shape: tuple[int, ...], dtype: str, limit: int = 2, steps: int = 1) -> Tensor:
+        """Integers go up to `limit`, and have `steps` from each to the next."""
+        (device, generator, integers), wanted = self, torch_dtype(dtype)
+        if not integers:
+            drawn = wanted if wanted.itemsize > 1 else torch.float32  # torch draws no FP8
+            return torch.randn(shape, generator=generator, device=device, dtype=drawn).to(wanted)
+        low, high = -limit * steps, limit * steps + 1
+        ticks = torch.randint(
+            low, high, shape, generator=generator, device=device, dtype=torch.float32
+        )
+        return (ticks / steps).to(wanted)
+
+    def matrix(self, shape: tuple[int, ...], dtype: str, major: str) -> Tensor:
+        if major == "r":
+            return self.values(shape, dtype)
+        return self.values((*shape[:-2], shape[-1], shape[-2]), dtype).mT
 
 
 @dataclass(frozen=True)
@@ -37,6 +75,7 @@ class Case:
     alpha: float = 1.0
     beta: float = 1.0
     precision: str | None = field(default=None, repr=False)  # so it draws the same inputs
+    product: str = field(default="dense", repr=False)
 
     def __str__(self) -> str:
         parts = (
@@ -59,6 +98,42 @@ class Case:
     @property
     def formula(self) -> Formula:
         return formula_of(self.alpha, self.beta, self.activation)
+
+    @property
+    def moved_bytes(self) -> int:
+        """One read of each input and one write of the result."""
+        m, n, k, batch = self.m, self.n, self.k, self.batch or 1
+        addend = {None: 0, "full": batch * m * n, "row": n, "column": m}[self.addend]
+        matrices = (
+            (batch * (m + n) * k, self.dtype),
+            (addend, self.addend_dtype),
+            (batch * m * n, self.out_dtype or self.dtype),
+        )
+        return sum(count * torch_dtype(dtype).itemsize for count, dtype in matrices)
+
+    def operands(self, draw: Draw) -> "Operands":
+        """An fp32 addend holds values that 16 bits cannot."""
+        m, n, k, batch = self.m, self.n, self.k, () if self.batch is None else (self.batch,)
+        a = draw.matrix((*batch, m, k), self.dtype, self.layout[0])
+        b = draw.matrix((*batch, k, n), self.dtype, self.layout[1])
+        shapes = {"full": (*batch, m, n), "row": (n,), "column": (m, 1)}
+        c = draw.values(shapes[self.addend], self.addend_dtype, 8, 1024) if self.addend else None
+        return Operands(self, a, b, c)
+
+    @classmethod
+    def ragged(cls, constants: Constants) -> list["Case"]:
+        """For the sanitizers: every edge and kind of epilogue, and a K that wraps the ring."""
+        m, n = max(constants["TILE_M"], 8), max(constants["TILE_N"], 8)
+        k, stages = (
+            constants.get("TILE_K", 16),
+            constants.get("STAGES", constants.get("MAX_STAGES", 2)),
+        )
+        deep = (stages + 1) * k * constants.get("SPLIT", 1) * constants.get("SLICES", 1) + 8
+        return [
+            cls(3 * m - 8, 2 * n - 8, deep, addend="full", out_dtype="float32"),
+            cls(m + 8, n + 8, deep, "float16", "cr", 2, "row", "float16", activation="gelu_tanh"),
+            cls(m + 1, n + 3, k + 5, layout="rr", addend="full", addend_dtype="bfloat16"),
+        ]
 
 
 @dataclass(frozen=True)
@@ -89,6 +164,86 @@ class Operands:
         """Works on "meta" tensors too, and so without a GPU."""
         return planner.plan(self.problem, device, kernel)
 
+    def public(self) -> Tensor:
+        """The public function, as a user calls it."""
+        return gemmladder.gemm(
+            self.a, self.b, self.c, activation=self.case.activation, out_dtype=self.out_dtype,
+            precision=self.case.precision,
+        )  # fmt: skip
+
+    def baseline(self) -> Tensor:
+        """What a user of torch would call instead: here one call, with no alpha or beta."""
+        a, b, c, case = self.a, self.b, self.c, self.case
+        if case.precision:
+            with _tf32_allowed():
+                return replace(self, case=replace(case, precision=None)).baseline()
+        if c is not None and case.activation == "gelu_tanh" and case.batch is None:
+            return private.addmm_activation(c, a, b, use_gelu=True)
+        if case.activation:
+            raise ValueError(f"torch has no fused call for {case}")
+        mm, addmm = (torch.mm, torch.addmm) if case.batch is None else (torch.bmm, torch.baddbmm)
+        if self.out_dtype == a.dtype:
+            return mm(a, b) if c is None else addmm(c, a, b)
+        if c is None:
+            return mm(a, b, out_dtype=self.out_dtype)
+        return addmm(c.expand(*a.shape[:-1], case.n), a, b, out_dtype=self.out_dtype)
+
+    def check(
+        self, result: Tensor, *,
+        exact: bool = False, tile: tuple[int, int] | None = None, precision: str | None = None,
+    ) -> None:  # fmt: skip
+        """`reference.check`, in bands of rows, so that float64 fits beside a large product."""
+        a, b, c, case = self.a, self.b, self.c, self.case
+        if result.shape != (*a.shape[:-1], case.n) or result.dtype != self.out_dtype:
+            raise reference.WrongResult(
+                f"the result of {case} is {tuple(result.shape)} {result.dtype}"
+            )
+        height = max(_BAND_ELEMENTS // max(case.n, case.k, 1), 1)
+        depth = max(height // max(case.m, min(case.n, case.k), 1), 1)  # small matrices share a band
+        starts = itertools.product(range(0, case.batch or 1, depth), range(0, case.m, height))
+        for first, top in starts:
+            matrices = () if case.batch is None else (slice(first, first + depth),)
+            band = (*matrices, slice(top, top + height))
+            addend = None if c is None else c.expand_as(result)[band]
+            try:
+                reference.check(
+                    result[band], a[band], b[matrices], addend,
+                    alpha=case.alpha, beta=case.beta, activation=case.activation,
+                    exact=exact, tile=None if top else tile, precision=precision,
+                )  # fmt: skip
+            except reference.WrongResult as error:
+                if not (first or top):
+                    raise
+                start = f"row {top} of matrix {first}" if matrices else f"row {top}"
+                raise reference.WrongResult(
+                    f"in the band that starts at {start}, {error}"
+                ) from None
+
+    def guarded(self, aligned: bool) -> "Operands":
+        case = self.case
+        shape = (*self.a.shape[:-1], case.n)
+        unwritten = torch.full(shape, torch.nan, dtype=self.out_dtype, device=self.a.device)
+        a, b = (
+            among_nans(x, aligned, major)
+            for x, major in zip((self.a, self.b), case.layout, strict=True)
+        )
+        c_major = "c" if case.addend == "column" else "r"  # a column bias stays contiguous
+        c = None if self.c is None else among_nans(self.c, aligned, c_major)
+        out, out_buffer = embed(unwritten, SENTINEL, aligned)
+        return replace(self, a=a, b=b, c=c, out=out, out_buffer=out_buffer)
+
+    def rivals(self) -> dict[str, Callable[["Operands"], Tensor]]:
+        """Other peers for the benchmark, by their names in `bench.suite.CONTENDERS`."""
+        return {}
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+
+    def to(self, device: str) -> Self:
+        moved: dict[str, Any] = {name: x.to(device) for name, x in self.tensors.items()}
+        return replace(self, **moved)
+
 
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name)
@@ -98,54 +253,25 @@ def torch_dtype(name: str) -> torch.dtype:
 def plain(case: Case, device: str = "cuda", *, integers: bool = False, seed: int = 0) -> Operands:
     """Compact operands as a user has them: normal, or small integers whose product is exact.
 
-    The values depend on the case and `seed` alone. An fp32 addend holds values that 16 bits cannot.
+    The values depend on the case and `seed` alone.
     """
     generator = None
     if device != "meta":
         generator = torch.Generator(device).manual_seed(zlib.crc32(repr((case, seed)).encode()))
-    batch = () if case.batch is None else (case.batch,)
-
-    def draw(shape: tuple[int, ...], dtype: str, limit: int, steps: int = 1) -> Tensor:
-        if not integers:
-            return torch.randn(shape, generator=generator, device=device, dtype=torch_dtype(dtype))
-        ticks = torch.randint(
-            -limit * steps,
-            limit * steps + 1,
-            shape,
-            generator=generator,
-            device=device,
-            dtype=torch.float32,
-        )
-        return (ticks / steps).to(torch_dtype(dtype))
-
-    def operand(rows: int, columns: int, major: str) -> Tensor:
-        if major == "r":
-            return draw((*batch, rows, columns), case.dtype, limit=2)
-        return draw((*batch, columns, rows), case.dtype, limit=2).mT
-
-    a, b = operand(case.m, case.k, case.layout[0]), operand(case.k, case.n, case.layout[1])
-    shapes = {"full": (*batch, case.m, case.n), "row": (case.n,), "column": (case.m, 1)}
-    c = draw(shapes[case.addend], case.addend_dtype, limit=8, steps=1024) if case.addend else None
-    return Operands(case, a, b, c)
+    return case.operands(Draw(device, generator, integers))
 
 
 def guarded(
     case: Case, device: str = "cuda", *, integers: bool = False, aligned: bool = True
 ) -> Operands:
     """As `plain`, with each input inside NaNs and a NaN-filled `out` inside sentinels."""
-    operands = plain(case, device, integers=integers)
+    return plain(case, device, integers=integers).guarded(aligned)
 
-    def among_nans(tensor: Tensor, major: str = "r") -> Tensor:
-        if major == "c":
-            return among_nans(tensor.mT).mT
-        return embed(tensor, torch.nan, aligned)[0]
 
-    shape = (*operands.a.shape[:-1], case.n)
-    unwritten = torch.full(shape, torch.nan, dtype=operands.out_dtype, device=device)
-    a, b = among_nans(operands.a, case.layout[0]), among_nans(operands.b, case.layout[1])
-    c_major = "c" if case.addend == "column" else "r"  # a column bias stays contiguous
-    c = None if operands.c is None else among_nans(operands.c, c_major)
-    return Operands(case, a, b, c, *embed(unwritten, SENTINEL, aligned))
+def among_nans(tensor: Tensor, aligned: bool, major: str = "r") -> Tensor:
+    if major == "c":
+        return among_nans(tensor.mT, aligned).mT
+    return embed(tensor, torch.nan, aligned)[0]
 
 
 def embed(tensor: Tensor, fill: float, aligned: bool = True) -> tuple[Tensor, Tensor]:
@@ -161,3 +287,13 @@ def embed(tensor: Tensor, fill: float, aligned: bool = True) -> tuple[Tensor, Te
     rows = buffer[..., 2:-2, :] if outer else buffer
     inner = rows[..., left : left + columns]
     return inner.copy_(tensor), buffer
+
+
+@contextlib.contextmanager
+def _tf32_allowed() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

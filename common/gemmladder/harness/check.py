@@ -1,21 +1,11 @@
-"""Compares a result with float64, element by element. docs/accuracy.md derives the bound."""
+"""Runs a kernel on guarded inputs, and checks its result and the memory around that."""
 
-import math
-
-import torch
-from torch import Tensor
-
-from gemmladder.activations import ACTIVATIONS
 from gemmladder.harness.cases import SENTINEL, Case, Operands, guarded
+from gemmladder.harness.reference import WrongResult, check, to_tf32
 from gemmladder.planning.planner import Kernel
 from gemmladder.runtime import gpu
 
-_FP32_ULP = 2.0**-23
-_STEEPEST_SLOPE = 1.13  # of any activation; it is GELU's
-
-
-class WrongResult(AssertionError):
-    """A kernel computed a wrong element, or wrote outside its result."""
+__all__ = ["WrongResult", "check", "check_operands", "to_tf32", "verify"]
 
 
 def verify(case: Case, kernel: Kernel = None, *, aligned: bool = True) -> None:
@@ -23,9 +13,10 @@ def verify(case: Case, kernel: Kernel = None, *, aligned: bool = True) -> None:
     for integers in (False, True):
         operands = guarded(case, integers=integers, aligned=aligned)
         plan = operands.plan(gpu.describe(operands.a.device.index), kernel)
-        tile = plan.config["TILE_M"], plan.config["TILE_N"]
-        operands.run(kernel)
-        check_operands(operands, exact=integers, tile=tile, precision=plan.precision)
+        sizes = plan.config
+        tile = (sizes["TILE_M"], sizes["TILE_N"]) if {"TILE_M", "TILE_N"} <= sizes.keys() else None
+        operands.check(operands.run(kernel), exact=integers, tile=tile, precision=plan.precision)
+        _check_margin(operands)
 
 
 def check_operands(
@@ -33,71 +24,16 @@ def check_operands(
     exact: bool = False, tile: tuple[int, int] | None = None, precision: str | None = None,
 ) -> None:  # fmt: skip
     """Check the `out` of guarded operands, and the sentinels around it."""
-    case, out, buffer = operands.case, operands.out, operands.out_buffer
-    assert out is not None and buffer is not None, "these operands are not guarded"
-    check(
-        out, operands.a, operands.b, operands.c,
-        alpha=case.alpha, beta=case.beta, activation=case.activation,
-        exact=exact, tile=tile, precision=precision,
-    )  # fmt: skip
+    assert operands.out is not None, "these operands are not guarded"
+    operands.check(operands.out, exact=exact, tile=tile, precision=precision)
+    _check_margin(operands)
+
+
+def _check_margin(operands: Operands) -> None:
+    out, buffer = operands.out, operands.out_buffer
+    if out is None or buffer is None:
+        return
     margin = buffer.clone()
     margin.as_strided(out.shape, out.stride(), out.storage_offset()).fill_(SENTINEL)
     if (spoiled := margin != SENTINEL).any():
         raise WrongResult(f"{int(spoiled.sum())} sentinels around the result were overwritten")
-
-
-def check(
-    result: Tensor, a: Tensor, b: Tensor, c: Tensor | None = None, *,
-    alpha: float = 1.0, beta: float = 1.0, activation: str | None = None,
-    exact: bool = False, tile: tuple[int, int] | None = None, precision: str | None = None,
-) -> None:  # fmt: skip
-    """Raise `WrongResult` unless `result` is `activation(alpha * a @ b + beta * c)`.
-
-    `exact` says that fp32 holds every partial sum, so only the final rounding may differ.
-    `precision` is the plan's: with "tf32", it is the rounded inputs that are multiplied.
-    """
-    if precision:
-        a, b = to_tf32(a), to_tf32(b)
-    a, b = a.double(), b.double()
-    addend = beta * c.double() if c is not None and beta else a.new_zeros(())
-    linear = alpha * (a @ b) + addend
-    reference = ACTIVATIONS[activation].forward(linear) if activation else linear
-    if result.shape != reference.shape:
-        raise WrongResult(f"the result is {tuple(result.shape)}, not {tuple(reference.shape)}")
-
-    rounded = reference.to(result.dtype)
-    right = (result == rounded) | (result.isnan() & rounded.isnan())
-    bound = torch.zeros_like(reference)
-    if not exact or (activation and ACTIVATIONS[activation].smooth):
-        summing = (2 * math.sqrt(a.shape[-1]) + 4) * abs(alpha) * (a.abs() @ b.abs())
-        in_fp32 = _FP32_ULP * (summing + 2 * addend.abs())
-        if activation:
-            in_fp32 = _STEEPEST_SLOPE * in_fp32 + 8 * _FP32_ULP * linear.abs()
-        stored = torch.finfo(result.dtype)
-        bound = in_fp32 + stored.eps / 2 * (reference.abs() + in_fp32 + stored.smallest_normal)
-        right |= ((result.double() - reference).abs() <= bound) & reference.isfinite()
-    if not right.all():
-        raise WrongResult(_report(~right, result, reference, bound, tile))
-
-
-def to_tf32(x: Tensor) -> Tensor:
-    """fp32 values rounded to 10 bits of mantissa: to nearest, and a tie to the even one."""
-    bits = x.view(torch.int32)
-    rounded = (bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFF
-    return torch.where(x.isnan(), x, rounded.view(torch.float32))
-
-
-def _report(
-    wrong: Tensor, result: Tensor, reference: Tensor, bound: Tensor, tile: tuple[int, int] | None
-) -> str:
-    first = tuple(wrong.nonzero()[0].tolist())
-    place = (
-        f" in tile {first[-2] // tile[0], first[-1] // tile[1]} of {tile[0]}x{tile[1]}"
-        if tile
-        else ""
-    )
-    return (
-        f"{int(wrong.sum()):,} of {wrong.numel():,} elements are wrong. The first is "
-        f"{first}{place}: {result[first].item():.9g}, not {reference[first].item():.9g} "
-        f"within {bound[first].item():.3g}"
-    )

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gemmladder.catalog import Source
 from gemmladder.errors import GemmladderError
+from gemmladder.harness import products
 from gemmladder.harness.cases import Case, plain
 from gemmladder.planning.device import H100, arch_name
 from gemmladder.runtime import compiler
@@ -33,8 +34,10 @@ class Resources:
     sass: str
 
 
-def variant_for(source: Source, case: Case = DEFAULT_CASE, arch: str | None = None) -> Variant:
+def variant_for(source: Source, case: Case | None = None, arch: str | None = None) -> Variant:
     """The kernel that `source` would run for `case` on `arch`, by default its first target."""
+    if case is None:
+        case = DEFAULT_CASE if source.lesson.product == "dense" else products.own_case(source)
     device = replace(H100, arch=arch_name(arch or source.lesson.targets.samples[0]))
     return Variant.of(plain(case, "meta").plan(device, source))
 

@@ -58,13 +58,16 @@ def parse(path: Path, arguments: Sequence[str] | None = None) -> Request:
         addend: options.AddendOption = None,
         out_dtype: options.OutDtypeOption = None,
         settings: options.SetOption = None,
+        changes: options.WithOption = None,
         rounds: options.RoundsOption = timing.Method.rounds,
         check_only: Annotated[
             bool,
             typer.Option("--check-only", help="Launch it twice, for a sanitizer or a profiler."),
         ] = False,
     ) -> None:
-        case = options.case_of(mnk, dtype, layout, addend, out_dtype)
+        case = options.case_of(
+            mnk, dtype, layout, addend, out_dtype, source.lesson.product, changes
+        )
         requests.append(Request(options.with_settings(source, settings), case, rounds, check_only))
 
     try:

@@ -38,7 +38,7 @@ def warm_up(seconds: float = 3.0) -> None:
 def input_sets(case: Case) -> list[Operands]:
     """2 to 64 sets of normal random inputs, of about 200 MB together."""
     first = plain(case)
-    size = sum(tensor.nbytes for tensor in (first.a, first.b, first.c) if tensor is not None)
+    size = sum(tensor.nbytes for tensor in first.tensors.values())
     count = min(max(math.ceil(_ROTATED_BYTES / max(size, 1)), 2), 64)
     return [first, *(plain(case, seed=seed) for seed in range(1, count))]
 

@@ -1,22 +1,18 @@
 """Checks a kernel, then times it beside cuBLAS."""
 
-import contextlib
-import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gemmladder.catalog import Source
-from gemmladder.harness import check, timing
-from gemmladder.harness.cases import Case, Operands, torch_dtype
+from gemmladder.harness import timing
+from gemmladder.harness.cases import Case, Operands
 from gemmladder.planning.device import Device
-from gemmladder.pytorch import private
 from gemmladder.runtime import gpu
 
-_BAND_ELEMENTS = 2**25  # the float64 check holds about ten arrays of this size
 _FEWEST_ROUNDS = 3
 
 
@@ -53,42 +49,11 @@ def tflops(case: Case, us: float) -> float:
 
 def terabytes_per_s(case: Case, us: float) -> float:
     """Counts one read of each input and one write of the result."""
-    m, n, k, batch = case.m, case.n, case.k, case.batch or 1
-    addend = {None: 0, "full": batch * m * n, "row": n, "column": m}[case.addend]
-    matrices = (
-        (batch * (m + n) * k, case.dtype),
-        (addend, case.addend_dtype),
-        (batch * m * n, case.out_dtype or case.dtype),
-    )
-    return sum(count * torch_dtype(dtype).itemsize for count, dtype in matrices) / us / 1e6
+    return case.moved_bytes / us / 1e6
 
 
 def cublas(operands: Operands) -> Tensor:
-    """torch's single call for a product with no alpha or beta."""
-    a, b, c, case = operands.a, operands.b, operands.c, operands.case
-    if case.precision:
-        with _tf32_allowed():
-            return cublas(replace(operands, case=replace(case, precision=None)))
-    if c is not None and case.activation == "gelu_tanh" and case.batch is None:
-        return private.addmm_activation(c, a, b, use_gelu=True)
-    if case.activation:
-        raise ValueError(f"torch has no fused call for {case}")
-    mm, addmm = (torch.mm, torch.addmm) if case.batch is None else (torch.bmm, torch.baddbmm)
-    if operands.out_dtype == a.dtype:
-        return mm(a, b) if c is None else addmm(c, a, b)
-    if c is None:
-        return mm(a, b, out_dtype=operands.out_dtype)
-    return addmm(c.expand(*a.shape[:-1], case.n), a, b, out_dtype=operands.out_dtype)
-
-
-@contextlib.contextmanager
-def _tf32_allowed() -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+    return operands.baseline()
 
 
 def prepare_gpu(seconds: float = 3.0) -> None:
@@ -98,24 +63,7 @@ def prepare_gpu(seconds: float = 3.0) -> None:
 
 
 def check_result(result: Tensor, operands: Operands, precision: str | None = None) -> None:
-    """Check a product in bands of rows, so that float64 fits beside a large one."""
-    a, b, c, case = operands.a, operands.b, operands.c, operands.case
-    if result.shape != (*a.shape[:-1], case.n) or result.dtype != operands.out_dtype:
-        raise check.WrongResult(f"the result of {case} is {tuple(result.shape)} {result.dtype}")
-    height = max(_BAND_ELEMENTS // max(case.n, case.k), 1)
-    depth = max(height // max(case.m, min(case.n, case.k)), 1)  # small matrices share a band
-    for first, top in itertools.product(range(0, case.batch or 1, depth), range(0, case.m, height)):
-        matrices = () if case.batch is None else (slice(first, first + depth),)
-        band = (*matrices, slice(top, top + height))
-        addend = None if c is None else c.expand_as(result)[band]
-        try:
-            check.check(
-                result[band], a[band], b[matrices], addend,
-                alpha=case.alpha, beta=case.beta, activation=case.activation, precision=precision,
-            )  # fmt: skip
-        except check.WrongResult as error:
-            start = f"row {top} of matrix {first}" if matrices else f"row {top}"
-            raise check.WrongResult(f"in the band that starts at {start}, {error}") from None
+    operands.check(result, precision=precision)
 
 
 def call_ms(source: Source, operands: Operands) -> float:

@@ -74,7 +74,7 @@ def check_memory(**tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is None or tensor.numel() == 0:
             continue
-        if not _address(tensor):
+        if not address_of(tensor):
             raise ArgumentError(
                 f"{name} has no memory of its own: it wraps another tensor, or its storage was "
                 "freed; pass an ordinary tensor"
@@ -83,7 +83,7 @@ def check_memory(**tensors: Tensor | None) -> None:
             raise ArgumentError("out is a negated view; pass an ordinary tensor")
 
 
-def _address(tensor: Tensor) -> int:
+def address_of(tensor: Tensor) -> int:
     try:
         return tensor.data_ptr()
     except RuntimeError:  # it has no storage

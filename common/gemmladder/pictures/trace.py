@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -13,6 +13,7 @@ from cutlass import cute
 from cutlass.cute.nvgpu import tcgen05
 
 from gemmladder.catalog import Source
+from gemmladder.harness import products
 from gemmladder.harness.cases import Case
 from gemmladder.harness.options import label
 from gemmladder.harness.resources import variant_for
@@ -84,9 +85,11 @@ class Trace:
 
 @functools.cache
 def trace(source: Source, addend: str | None = None) -> Trace:
-    """Trace `source` on its own product, `x @ W.T`: in fp32 if it takes that, else in bf16."""
-    dtype = "float32" if "float32" in source.lesson.dtypes else "bfloat16"
-    found = Trace(source, Case(*source.lesson.mnk, dtype=dtype, addend=addend, addend_dtype=dtype))
+    """Trace `source` on its own product, `x @ W.T`: in fp32 if it takes that."""
+    case = products.own_case(source)
+    dtype = "float32" if "float32" in source.lesson.dtypes else case.dtype
+    addend_dtype = case.out_dtype or dtype
+    found = Trace(source, replace(case, dtype=dtype, addend=addend, addend_dtype=addend_dtype))
     variant = variant_for(source, found.case)
 
     with DSL_LOCK, contextlib.ExitStack() as patches:

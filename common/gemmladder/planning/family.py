@@ -32,7 +32,7 @@ class Choice(NamedTuple):
 
 
 class Family(Protocol):
-    """What a module in families/ defines."""
+    """What a module in families/ defines. One for another product than "dense" adds `PRODUCT`."""
 
     @property
     def LESSON(self) -> str: ...

@@ -49,8 +49,8 @@ def plan(problem: Problem, device: Device, kernel: Kernel = None) -> Plan:
 
 
 def runnable(device: Device, dtype: str) -> list[str]:
-    """The lessons that run on this device with this input type."""
-    lessons = {name: catalog.source(name).lesson for name in catalog.NAMES}
+    """The lessons of `gemm()` that run on this device with this input type."""
+    lessons = {name: catalog.source(name).lesson for name in catalog.DENSE}
     return [
         name
         for name, it in lessons.items()
@@ -66,7 +66,7 @@ def _choose(problem: Problem, device: Device, kernel: Kernel) -> Choice | Source
     if not isinstance(kernel, str | Source):
         raise ArgumentError(f"kernel must be a lesson's folder name, not {kernel!r}")
     source = catalog.source(kernel) if isinstance(kernel, str) else kernel
-    _check_fit(source, device, problem.a.dtype)
+    _check_fit(source, device, problem)
     menu = families.choices(problem, device, source.name) if isinstance(kernel, str) else []
     if problem.batch_invariant and not menu and isinstance(kernel, str):
         _check_invariance(source, problem, device)
@@ -79,15 +79,24 @@ def _check_invariance(source: Source, problem: Problem, device: Device) -> None:
         raise ArgumentError(f"{source.name} is not batch invariant: leave kernel= off")
 
 
-def _check_fit(source: Source, device: Device, dtype: str) -> None:
-    targets = source.lesson.targets
+def _check_fit(source: Source, device: Device, problem: Problem) -> None:
+    targets, dtype = source.lesson.targets, problem.a.dtype
+    if source.lesson.product != problem.product:
+        raise ArgumentError(
+            f"{source.name} computes the {source.lesson.product} product, not the "
+            f"{problem.product} one.{_instead('These lessons fit', problem, device)}"
+        )
     if not targets.includes(device.arch):
         raise DeviceError(
             f"{source.name} needs {targets}: this GPU is {device.arch.removesuffix('a')}, "
-            f"which has no {targets.needs}. These lessons fit: {', '.join(runnable(device, dtype))}"
+            f"which has no {targets.needs}.{_instead('These lessons fit', problem, device)}"
         )
     if dtype not in source.lesson.dtypes:
         raise ArgumentError(
-            f"{source.name} does not take {dtype}. "
-            f"These lessons do: {', '.join(runnable(device, dtype))}"
+            f"{source.name} does not take {dtype}.{_instead('These lessons do', problem, device)}"
         )
+
+
+def _instead(words: str, problem: Problem, device: Device) -> str:
+    lessons = runnable(device, problem.a.dtype) if problem.product == "dense" else ()
+    return f" {words}: {', '.join(lessons)}" if lessons else ""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gemmladder.lesson import VECTOR_BYTES
+from gemmladder.lesson import FP8_TYPES, VECTOR_BYTES
 
 MAX_EXTENT = 2**30
 """Bounds M, N, K and the count of 8x8 patches of the result, so that both fit a 32-bit index."""
@@ -14,7 +14,7 @@ PRECISIONS = ("tf32",)
 
 Triple = tuple[int, int, int]
 
-_ITEMSIZES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_ITEMSIZES = {"float32": 4, "int32": 4, "float16": 2, "bfloat16": 2} | dict.fromkeys(FP8_TYPES, 1)
 _PARTNERS = {"a": "b", "b": "a"}  # the operands that trade places in the transposed product
 _SWAP_M_AND_N = str.maketrans("mn", "nm")
 
@@ -75,6 +75,7 @@ class Problem(NamedTuple):
     results: tuple[str, ...] = ("d",)  # the operands that are written
     precision: str | None = None  # a kernel may round A and B to this; none has to
     batch_invariant: bool = False  # whether a row's bits must not depend on M or L
+    product: str = "dense"  # as in `Lesson`: only a kernel for the same product can take it
 
     @property
     def a(self) -> Matrix:

@@ -17,7 +17,7 @@ MAX_PREPARED = 4096
 class Prepared:
     """All that can be worked out from the shapes, strides, types and alignment of the arguments.
 
-    `shape` is the result's, and `names` is the order in which a call will give its addresses.
+    `shape` is that of "d", and `names` is the order in which a call will give its addresses.
     """
 
     def __init__(
@@ -27,6 +27,16 @@ class Prepared:
         self.shape, self.strides = shape, _contiguous(shape)
         self.dtype: torch.dtype = getattr(torch, posed.d.dtype)
         self.execution = Execution(plan, names) if all(shape) else None  # else nothing to launch
+
+    @functools.cached_property
+    def results(self) -> dict[str, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]:
+        """The shape, strides and type of each result, if it is new. Only its width is its own."""
+        forms = {}
+        for name in self._posed.results:
+            result = self._posed.operands[name]
+            shape = (*self.shape[:-1], result.shape[1])
+            forms[name] = shape, _contiguous(shape), getattr(torch, result.dtype)
+        return forms
 
     @functools.cached_property
     def check_overlap(self) -> OverlapCheck:

@@ -15,7 +15,10 @@ from gemmladder.epilogue import Epilogue
 from gemmladder.lesson import VECTOR_BYTES, Form
 from gemmladder.runtime.variant import TABLE_ROW, Slot, Variant
 
-_TYPES = {"float16": cutlass.Float16, "bfloat16": cutlass.BFloat16, "float32": Float32}
+_TYPES = {
+    "float16": cutlass.Float16, "bfloat16": cutlass.BFloat16, "float32": Float32, "int32": Int32,
+    "float8_e4m3fn": cutlass.Float8E4M3FN, "float8_e5m2": cutlass.Float8E5M2,
+}  # fmt: skip
 
 
 def entry_point(variant: Variant) -> tuple[Callable[..., None], tuple[Any, ...]]:
