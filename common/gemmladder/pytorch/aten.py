@@ -1,7 +1,7 @@
 """torch's own matrix products, computed here wherever that gives torch's answer.
 
 Each function takes an operator's arguments, after `invariant`. It serves the ordinary case and
-raises `Unserved`, with nothing written, for the rest. torch's kernel then has the last word on
+raises one of REFUSALS, with nothing written, for the rest. torch's kernel then has the last word on
 every corner and every error, so none of those is imitated here.
 """
 
@@ -21,13 +21,23 @@ from gemmladder.pytorch.private import has_names
 from gemmladder.runtime import gpu
 
 _PLAIN = Formula()
-_INVALID = "the arguments are invalid, overlap or are too large"
+INVALID = "the arguments are invalid, overlap or are too large"
 # torch converts alpha and beta to a type as narrow as fp16, and refuses what overflows.
 _SMALLEST_SCALAR, _LARGEST_SCALAR = torch.finfo(torch.float32).tiny, torch.finfo(torch.float16).max
 
 
 class Unserved(Exception):
     """The call is left to torch. The message says why."""
+
+
+REFUSALS = (Unserved, GemmladderError, torch.OutOfMemoryError)  # torch may need no scratch memory
+
+
+def reason_of(refusal: Exception) -> str:
+    """A few words for `usage()`, which name no sizes, so that like calls are counted together."""
+    if isinstance(refusal, torch.OutOfMemoryError):
+        return "out of memory"
+    return INVALID if isinstance(refusal, ArgumentError) else str(refusal)
 
 
 def _mm(
@@ -38,7 +48,7 @@ def _mm(
     dtype = _check(invariant, a, b, c, out, out_dtype)
     a_shape, b_shape = a.shape, b.shape
     if not (len(a_shape) == len(b_shape) == rank and (rank == 2 or a_shape[0] == b_shape[0])):
-        raise Unserved(_INVALID)
+        raise Unserved(INVALID)
     if out is None:
         if a_shape[-1] == 1 == b_shape[-2] and c is None and not out_dtype and a.device == b.device:
             # There is nothing to add up, as in the angles of a rotary embedding.
@@ -46,7 +56,7 @@ def _mm(
     elif out is not c and out_dtype is None and not out.numel():
         out.resize_(*a_shape[:-1], b_shape[-1])
     precision = allowed_precision() if dtype is torch.float32 else None
-    return _launch(a, b, c, formula, _options(out_dtype, False, precision, invariant), out)
+    return eager.product(a, b, c, formula, _options(out_dtype, False, precision, invariant), out)
 
 
 def _addmm(
@@ -71,38 +81,38 @@ def _addmv(
     """A linear layer on one row. torch's `mv` is made of this operator."""
     _check(invariant, matrix, vector, c, out)
     if vector.ndim != 1 or matrix.ndim != 2:
-        raise Unserved(_INVALID)
+        raise Unserved(INVALID)
     if out is not None and out is not c and not out.numel():
         out.resize_(len(matrix))
     formula, options = _formula(None, **scalars), _options(None, True, None, invariant)
-    row = _launch(vector, matrix, c, formula, options, None if out is None else out[None])
+    row = eager.product(vector, matrix, c, formula, options, None if out is None else out[None])
     return row if out is None else out
 
 
 def _dot(invariant: bool, a: Tensor, b: Tensor) -> Tensor:
     _check(invariant, a, b, None, None)
     if a.ndim != 1 or b.ndim != 1:
-        raise Unserved(_INVALID)
+        raise Unserved(INVALID)
     if is_lazy(a) or is_lazy(b):
         raise Unserved("a symbolic zero")  # torch returns another
-    return _launch(a, b[None], None, _PLAIN, _options(None, True, None, invariant), None).squeeze_()
+    return eager.product(a, b[None], None, _PLAIN, _options(None, True, None, invariant)).squeeze_()
 
 
 def _in_place(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda invariant, c, a, b, **scalars: operator(invariant, c, a, b, out=c, **scalars)
 
 
-def _forms(name: str, operator: Callable[..., Tensor], *more: str) -> dict[str, Callable[..., Any]]:
+def forms(name: str, operator: Callable[..., Tensor], *more: str) -> dict[str, Callable[..., Any]]:
     return {name + form: operator for form in ("", ".out", *more)}
 
 
 OPERATORS: dict[str, Callable[..., Tensor]] = {
-    **_forms("mm", functools.partial(_mm, 2), ".dtype", ".dtype_out"),
-    **_forms("bmm", functools.partial(_mm, 3), ".dtype", ".dtype_out"),
-    **_forms("addmm", functools.partial(_addmm, 2), ".dtype", ".dtype_out"),
-    **_forms("baddbmm", functools.partial(_addmm, 3), ".dtype", ".dtype_out"),
-    **_forms("_addmm_activation", _addmm_activation),
-    **_forms("addmv", _addmv),
+    **forms("mm", functools.partial(_mm, 2), ".dtype", ".dtype_out"),
+    **forms("bmm", functools.partial(_mm, 3), ".dtype", ".dtype_out"),
+    **forms("addmm", functools.partial(_addmm, 2), ".dtype", ".dtype_out"),
+    **forms("baddbmm", functools.partial(_addmm, 3), ".dtype", ".dtype_out"),
+    **forms("_addmm_activation", _addmm_activation),
+    **forms("addmv", _addmv),
     "addmm_": _in_place(functools.partial(_addmm, 2)),
     "baddbmm_": _in_place(functools.partial(_addmm, 3)),
     "addmv_": _in_place(_addmv),
@@ -123,9 +133,9 @@ def _check(
     if reason := gpu.why_torch_is_preferred(a.device, not invariant):
         raise Unserved(reason)
     if b.dtype is not dtype or (out is not None and out.dtype is not (out_dtype or dtype)):
-        raise Unserved(_INVALID)
+        raise Unserved(INVALID)
     if c is not None and c.dtype is not dtype and c.dtype is not out_dtype:
-        raise Unserved(_INVALID)
+        raise Unserved(INVALID)
     if not (a.numel() and b.numel()):
         raise Unserved("an operand is empty")
     if has_names(a) or has_names(b) or (c is not None and has_names(c)):
@@ -146,16 +156,3 @@ def _options(
     out_dtype: torch.dtype | None, as_linear: bool, precision: str | None, invariant: bool
 ) -> Options:
     return Options(out_dtype, as_linear=as_linear, precision=precision, batch_invariant=invariant)
-
-
-def _launch(
-    a: Tensor, b: Tensor, c: Tensor | None, formula: Formula, options: Options, out: Tensor | None
-) -> Tensor:
-    try:
-        return eager.product(a, b, c, formula, options, out)
-    except ArgumentError as error:
-        raise Unserved(_INVALID) from error
-    except GemmladderError as error:
-        raise Unserved(error) from error
-    except torch.OutOfMemoryError as error:  # torch may need no scratch memory
-        raise Unserved("out of memory") from error

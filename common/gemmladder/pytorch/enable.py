@@ -119,8 +119,8 @@ def _kernel(overload: str, ours: Callable[..., Tensor]) -> Callable[..., Any]:
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         try:
             result = ours(_switch.batch_invariant, *args, **kwargs)
-        except aten.Unserved as reason:
-            _switch.usage.left[name, str(reason)] += 1
+        except aten.REFUSALS as refusal:
+            _switch.usage.left[name, aten.reason_of(refusal)] += 1
         else:
             _switch.usage.served[name] += 1
             return result

@@ -89,13 +89,7 @@ def convert(
         precision: as for `linear()`. The layers that were converted earlier get it too.
     """
     check_options(None, precision=precision)
-    if filter is not None and not callable(filter):
-        raise ArgumentError(f"filter must be a function of a layer and its name, not {filter!r}")
-    modules = {
-        name: module
-        for name, module in survey.modules_of(model).items()
-        if filter is None or not isinstance(module, nn.Linear) or filter(module, name)
-    }
+    modules = survey.chosen_modules(model, filter)
     for module in modules.values():
         if type(module) is nn.Linear and not survey.why_not_plain(module):
             module.__class__ = Linear

@@ -57,6 +57,13 @@ def autocast(a: Tensor, b: Tensor, c: Tensor | None) -> tuple[Tensor, Tensor, Te
     return a, b, c
 
 
+def cast_type(x: Tensor) -> torch.dtype:
+    """The type of a linear layer's result for this input: autocast's, if it is on."""
+    if is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
+
+
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype == dtype or tensor.dtype not in FLOATS:
         return tensor

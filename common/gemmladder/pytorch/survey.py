@@ -1,7 +1,7 @@
 """Reads a model without running it: which matrices it multiplies by, and what `convert` misses."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -27,9 +27,22 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     return dict(model.named_modules())
 
 
+def chosen_modules(
+    model: nn.Module, filter: Callable[[nn.Module, str], bool] | None
+) -> dict[str, nn.Module]:
+    """All but the linear layers that `filter` turns down."""
+    if filter is not None and not callable(filter):
+        raise ArgumentError(f"filter must be a function of a layer and its name, not {filter!r}")
+    return {
+        name: module
+        for name, module in modules_of(model).items()
+        if filter is None or not isinstance(module, nn.Linear) or filter(module, name)
+    }
+
+
 def matrices_of(module: nn.Module) -> list[Tensor]:
     """The module's own parameters that look like a product's weight, or like a stack of them."""
-    if isinstance(module, _NO_PRODUCT):
+    if isinstance(module, _NO_PRODUCT) or hasattr(module, "weight_scale_inv"):  # that is FP8
         return []
     return [
         weight
@@ -48,16 +61,20 @@ def why_not_plain(layer: nn.Module) -> str | None:
     return None
 
 
-def concerns(modules: Mapping[str, nn.Module], ours: type[nn.Linear]) -> list[str]:
-    """A sentence for each thing that would disappoint the user of a converted model."""
+def unreached(reasons: Iterable[tuple[str, str]]) -> list[str]:
+    """Turns the names of modules, each with a reason, into a sentence for each reason."""
     missed = defaultdict(list)
-    for name, reason in _missed(modules, ours):
+    for name, reason in reasons:
         missed[reason].append(name or "the model itself")
-    found = [
+    return [
         f"It does not reach {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)} ({why})."
         for why, names in missed.items()
     ]
-    if missed:
+
+
+def concerns(modules: Mapping[str, nn.Module], ours: type[nn.Linear]) -> list[str]:
+    """A sentence for each thing that would disappoint the user of a converted model."""
+    if found := unreached(_missed(modules, ours)):
         found.append("gemmladder.enable() serves products wherever they are called.")
 
     layers = [layer for layer in modules.values() if isinstance(layer, ours)]
