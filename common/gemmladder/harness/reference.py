@@ -31,19 +31,36 @@ def check(
     addend = beta * c.double() if c is not None and beta else a.new_zeros(())
     linear = alpha * (a @ b) + addend
     reference = ACTIVATIONS[activation].forward(linear) if activation else linear
+    error = None
+    if not exact or (activation and ACTIVATIONS[activation].smooth):
+        error = abs(alpha) * summing_error(a, b) + 2 * _FP32_ULP * addend.abs()
+        if activation:
+            error = activation_error(linear, error)
+    compare(result, reference, error, tile)
+
+
+def summing_error(a: Tensor, b: Tensor) -> Tensor:
+    """How far a sum in fp32 may be from each element of `a @ b`, which are in float64."""
+    return _FP32_ULP * (2 * math.sqrt(a.shape[-1]) + 4) * (a.abs() @ b.abs())
+
+
+def activation_error(x: Tensor, error: Tensor) -> Tensor:
+    """The same for any activation of an `x` that has this error."""
+    return _STEEPEST_SLOPE * error + 8 * _FP32_ULP * x.abs()
+
+
+def compare(
+    result: Tensor, reference: Tensor, error: Tensor | None, tile: tuple[int, int] | None = None
+) -> None:
+    """Raise `WrongResult` unless `result` is `reference` rounded once, after at most `error`."""
     if result.shape != reference.shape:
         raise WrongResult(f"the result is {tuple(result.shape)}, not {tuple(reference.shape)}")
-
     rounded = reference.to(result.dtype)
     right = (result == rounded) | (result.isnan() & rounded.isnan())
     bound = torch.zeros_like(reference)
-    if not exact or (activation and ACTIVATIONS[activation].smooth):
-        summing = (2 * math.sqrt(a.shape[-1]) + 4) * abs(alpha) * (a.abs() @ b.abs())
-        in_fp32 = _FP32_ULP * (summing + 2 * addend.abs())
-        if activation:
-            in_fp32 = _STEEPEST_SLOPE * in_fp32 + 8 * _FP32_ULP * linear.abs()
+    if error is not None:
         stored = torch.finfo(result.dtype)
-        bound = in_fp32 + stored.eps / 2 * (reference.abs() + in_fp32 + stored.smallest_normal)
+        bound = error + stored.eps / 2 * (reference.abs() + error + stored.smallest_normal)
         right |= ((result.double() - reference).abs() <= bound) & reference.isfinite()
     if not right.all():
         raise WrongResult(_report(~right, result, reference, bound, tile))
