@@ -111,6 +111,7 @@ def _tensor(slot, address, row):
         Form.COLUMN_MAJOR: (1, across),
         Form.ROW_BIAS: (0, 1),
         Form.COLUMN_BIAS: (1, 0),
+        Form.VECTOR: (down, 0),
         Form.STRIDED: (down, across),
     }[slot.form]
     if slot.form in (Form.ROW_MAJOR, Form.COLUMN_MAJOR):

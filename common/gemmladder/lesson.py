@@ -12,6 +12,9 @@ HALF_TYPES = ("bfloat16", "float16")
 ALL_TYPES = (*HALF_TYPES, "float32")
 FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 
+FAST_ACCUM = "fast_accum"
+"""The `precision` of an FP8 kernel that leaves the whole sum to the tensor cores."""
+
 VECTOR_BYTES = 16
 """The widest access of one thread, and the alignment that TMA asks for."""
 
@@ -27,6 +30,7 @@ class Form(Enum):
     COLUMN_MAJOR = "column-major"  # the first mode is contiguous; every column starts on 16 bytes
     ROW_BIAS = "row bias"  # one contiguous row stands for all: strides (0, 1)
     COLUMN_BIAS = "column bias"  # one contiguous column stands for all: strides (1, 0)
+    VECTOR = "vector"  # one column, of any stride, stands for all: strides (any, 0)
     STRIDED = "strided"  # nothing is known
 
 
@@ -119,7 +123,7 @@ class Lesson:
     teaches: tuple[str, ...]  # SASS mnemonics that the default 16-bit kernel must contain
     run_time: tuple[str, ...] = ()
     mnk: tuple[int, int, int] = (4096, 4096, 4096)  # the product that it is shown and timed on
-    precision: str | None = None  # what it rounds fp32 inputs to
+    precision: str | None = None  # what it rounds fp32 inputs to, or FAST_ACCUM
     product: str = "dense"  # or, with operands of its own, a file's name in harness/products/
     # For the pictures, what no layout says:
     owns: Callable[[int], tuple[int, int]] | None = None  # a thread's element, with no TiledMma

@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 from gemmladder.activations import ACTIVATIONS
+from gemmladder.lesson import FAST_ACCUM
+
+PROMOTED = "promoted"
 
 _FP32_ULP = 2.0**-23
+_FP8_SUM_ULP = 2.0**-13  # Hopper's tensor cores keep 14 bits of an FP8 sum
 _STEEPEST_SLOPE = 1.13  # of any activation; it is GELU's
 
 
@@ -23,9 +27,10 @@ def check(
     """Raise `WrongResult` unless `result` is `activation(alpha * a @ b + beta * c)`.
 
     `exact` says that fp32 holds every partial sum, so only the final rounding may differ.
-    `precision` is the plan's: with "tf32", it is the rounded inputs that are multiplied.
+    `precision` is the plan's: with "tf32", it is the rounded inputs that are multiplied. With
+    FAST_ACCUM or PROMOTED, `a` and `b` are FP8 values times their scales.
     """
-    if precision:
+    if precision == "tf32":
         a, b = to_tf32(a), to_tf32(b)
     a, b = a.double(), b.double()
     addend = beta * c.double() if c is not None and beta else a.new_zeros(())
@@ -64,6 +69,15 @@ def compare(
         right |= ((result.double() - reference).abs() <= bound) & reference.isfinite()
     if not right.all():
         raise WrongResult(_report(~right, result, reference, bound, tile))
+
+
+def _ulps_of_a_sum(k: int, precision: str | None) -> float:
+    """Its error, in fp32's ulps of the sum of the terms' magnitudes."""
+    ulps = 2 * math.sqrt(k) + 4
+    if precision in (FAST_ACCUM, PROMOTED):
+        in_tensor_cores = k if precision == FAST_ACCUM else min(k, 128)
+        ulps += (2 * math.sqrt(in_tensor_cores) + 4) * _FP8_SUM_ULP / _FP32_ULP
+    return ulps
 
 
 def to_tf32(x: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ class Problem(NamedTuple):
     operands: Mapping[str, Matrix]
     formula: Formula = Formula()
     results: tuple[str, ...] = ("d",)  # the operands that are written
-    precision: str | None = None  # a kernel may round A and B to this; none has to
+    precision: str | None = None  # "tf32" or FAST_ACCUM: a kernel may use it, and none has to
     batch_invariant: bool = False  # whether a row's bits must not depend on M or L
     product: str = "dense"  # as in `Lesson`: only a kernel for the same product can take it
 

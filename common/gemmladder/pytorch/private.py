@@ -43,6 +43,7 @@ are_func_transforms_active = torch._C._are_functorch_transforms_active
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_zero_tensor = torch.Tensor._is_zerotensor
 addmm_activation = torch._addmm_activation  # a peer in the benchmark
+scaled_mm = torch._scaled_mm  # another
 sm_carve_out = torch._C._get_sm_carveout_experimental  # the SMs that products leave free, or None
 unregister: Callable[[torch.library.Library], None] = torch.library.Library._destroy
 TRACED_TYPES = (FakeTensor, FunctionalTensor)  # they stand for ordinary tensors

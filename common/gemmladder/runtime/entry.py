@@ -73,6 +73,7 @@ def _tensor(slot: Slot, address: Int64, row: list[Int64]) -> cute.Tensor:
         Form.COLUMN_MAJOR: (1, across, deep),
         Form.ROW_BIAS: (0, 1, deep),
         Form.COLUMN_BIAS: (1, 0, deep),
+        Form.VECTOR: (down, 0, deep),
         Form.STRIDED: (down, across, deep),
     }[slot.form]
     pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=alignment)
