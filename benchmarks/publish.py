@@ -36,6 +36,7 @@ BLOCKS: dict[str, Callable[..., str]] = {
     "shapes": performance.shapes,
     "host": performance.host,
     "model": performance.model,
+    "perplexity": performance.perplexity,
     "sanitizers": performance.sanitizers,
     "machines": performance.machines,
     "planner": planner.choices,

@@ -11,6 +11,7 @@ from gemmladder.harness.cases import torch_dtype
 from gemmladder.lesson import VECTOR_BYTES, Form
 from gemmladder.operations import arguments
 from gemmladder.operations.dense import eager
+from gemmladder.operations.quantize import eager as quantize_eager
 from gemmladder.planning import device, problem
 from gemmladder.pytorch import enable, modes, private
 from gemmladder.runtime import cache, dispatch, gpu
@@ -50,6 +51,8 @@ def emulate_gpu(monkeypatch):
         return torch.empty_strided(shape, strides, dtype=dtype)
 
     monkeypatch.setattr(dispatch, "prepared", {})
+    afresh = functools.cache(quantize_eager._prepare.__wrapped__)
+    monkeypatch.setattr(quantize_eager, "_prepare", afresh)
     monkeypatch.setattr(private, "allocate", allocate)
     monkeypatch.setattr(arguments, "common_gpu", lambda **tensors: 0)
     monkeypatch.setattr(gpu, "need_context", lambda: None)
@@ -85,6 +88,11 @@ def _run(variant, launched, table, alpha, beta, stream, *addresses):
     found = zip(variant.slots, addresses, rows, strict=True)
     tensors = {slot.name: _tensor(slot, address, row) for slot, address, row in found}
     a, b, c, d = map(tensors.get, "abcd")
+    if variant.source.name == "quantize":
+        settings = table + ctypes.sizeof(rows)
+        height, across = (ctypes.c_int64 * 2).from_address(settings)
+        _quantize(a, d, tensors["scales"], height, across * variant.source.constants["PER_THREAD"])
+        return
     if b is None:  # the kernel that repacks
         d.copy_(_fitted(a[: len(d)], *d.shape[1:]))
         return
@@ -94,6 +102,20 @@ def _run(variant, launched, table, alpha, beta, stream, *addresses):
         c = c[:, rows][:, :, columns]
     with mock.patch.object(enable._switch, "usage", enable.Usage()):  # it is no call of the user's
         d.copy_(formula(a, b.mT, c, alpha, beta, variant.activation))
+
+
+def _quantize(x, values, scales, height, width):
+    """Tile by tile. Tiles share a scale just where its strides give them the same address."""
+    (_, rows, columns), (_, down, across) = x.shape, scales.shape
+    tiles = _fitted(x.float(), down * height, across * width).unflatten(2, (-1, width))
+    largest = tiles.unflatten(1, (-1, height)).abs().amax((2, 4))
+    for mode in range(3):
+        if scales.stride(mode) == 0:
+            largest, scales = largest.amax(mode, keepdim=True), scales.narrow(mode, 0, 1)
+    scales.copy_((largest / 448).clamp(min=2.0**-64))
+    divisors = scales.where(scales.isfinite(), torch.nan).expand(-1, down, across)
+    divisors = divisors.repeat_interleave(height, 1).repeat_interleave(width, 2)
+    values.copy_(x / divisors[:, :rows, :columns])
 
 
 def _fitted(matrix, rows, columns):

@@ -1,5 +1,6 @@
 """The tables of docs/performance.md and docs/method.md, and the README's summary of them."""
 
+import json
 from collections.abc import Iterator
 
 from gemmladder.bench import suite
@@ -9,7 +10,7 @@ from publishing.markdown import microseconds, ratio, table
 from publishing.results import NotMeasured, Results
 
 RUNS = (
-    "drawn", "bench", "cliffs", "ladder", "models",
+    "drawn", "bench", "cliffs", "ladder", "models", "llama_fp8",
     "planner_sweep", "experiments", "counters", "sanitize",
 )  # fmt: skip
 
@@ -152,6 +153,28 @@ def model(results: Results, run: str) -> str:
     return table(("Work", "Stock µs", "Our µs", "Ratio"), lines)
 
 
+def perplexity(results: Results) -> str:
+    """What each recipe of `to_fp8` costs a pretrained model. It may have been found with no GPU."""
+    document = json.loads(results.path("perplexity").read_text(encoding="utf-8"))
+    stock = document["rows"][0]["perplexity"]
+    lines = (
+        [
+            row["recipe"],
+            f"{row['perplexity']:.2f}",
+            f"{row['perplexity'] / stock - 1:+.1%}",
+            f"{row['divergence']:.4f}",
+            f"{row['same_choice']:.1%}",
+        ]
+        for row in document["rows"]
+    )
+    columns = ("Layers", "Perplexity", "Change", "KL divergence from bf16", "Same likeliest token")
+    model, windows, length = (document[key] for key in ("model", "windows", "length"))
+    device = document["machine"]["gpu"] or "the CPU"
+    return (
+        f"{table(columns, lines)}\n\n{model}, {windows} windows of {length:,} tokens, on {device}."
+    )
+
+
 def sanitizers(results: Results) -> str:
     verdicts: dict[str, dict[str, str]] = {}
     for row in results.read("sanitize")["rows"]:
@@ -194,6 +217,8 @@ def _ratios(found: dict[str, float], names: list[str]) -> list[str]:
 
 def _kernel(plan: Row) -> str:
     """The lesson's number and its tile, with whatever else the planner chose."""
+    if plan["kernel"] == "quantize":
+        return "18: two passes" if plan["config"]["TWO_PASSES"] else "18: one pass"
     config = plan["config"]
     height = "H" if "GRAIN" in config else config["TILE_M"]  # set at run time in lesson 15
     parts = [

@@ -3,6 +3,7 @@
 from gemmladder.ahead import precompile
 from gemmladder.api import explain, gemm
 from gemmladder.errors import ArgumentError, ConfigError, DeviceError, GemmladderError
+from gemmladder.operations.quantize.op import quantize
 from gemmladder.planning.plan import Plan
 from gemmladder.pytorch.enable import disable, enable, usage
 from gemmladder.pytorch.layers import Linear, convert, linear, revert
@@ -21,6 +22,7 @@ __all__ = [
     "gemm",
     "linear",
     "precompile",
+    "quantize",
     "revert",
     "usage",
 ]
