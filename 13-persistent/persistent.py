@@ -41,15 +41,20 @@ from gemmladder.blocks.ring import (
     skip,
 )
 from gemmladder.blocks.tma import make_smem_layout, make_tma, prefetch_descriptors, tma_partition
-from gemmladder.epilogue import Epilogue, is_row_bias, is_row_major
+from gemmladder.epilogue import Epilogue, is_row_bias, operands_of
 from gemmladder.kernels.pieces import (
     Output,
     Tile,
     Writer,
     apply_epilogue,
     count_pieces,
+    each,
+    element_bytes,
+    make_output,
     make_result,
     prefetch_addend,
+    results_of,
+    staged_inputs,
     store_result,
     write_tile,
 )
@@ -119,7 +124,7 @@ class Shared(NamedTuple):
 
     sA: cute.Tensor  # (TILE_M, TILE_K, stages)
     sB: cute.Tensor  # (TILE_N, TILE_K, stages)
-    sC: cute.Tensor | None  # (16, piece_n, ADDEND_SLOTS)
+    sC: tuple[cute.Tensor, ...] | None  # (16, piece_n, ADDEND_SLOTS), for each staged input
     sD: cute.Tensor  # (16, piece_n, out_slots)
     full: cute.Pointer  # a barrier for each stage: its tiles have arrived
     empty: cute.Pointer  # a barrier for each stage: the whole cluster has read its tiles
@@ -136,12 +141,12 @@ class Inputs(NamedTuple):
 
 def divide_shared_memory(mC: cute.Tensor | None, mD: cute.Tensor) -> budget.Buffers:
     """How many stages and slots fit, which depends on the types of C and D."""
-    c_bytes = mC.element_type.width // 8 if mC is not None and is_row_major(mC) else 0
-    tile, d_bytes = (TILE_M, TILE_N, TILE_K), mD.element_type.width // 8
-    limits = MMA_WARPS, ADDEND_SLOTS, MAX_STAGES
+    c_bytes, d_bytes = element_bytes(*staged_inputs(mC).values()), element_bytes(mD)
+    tile, limits = (TILE_M, TILE_N, TILE_K), (MMA_WARPS, ADDEND_SLOTS, MAX_STAGES)
     it = budget.persistent_buffers(tile, c_bytes, d_bytes, *limits, INPUT_BYTES)
     require(it.stages >= 2, "two stages must fit in shared memory: use a smaller tile")
-    return it._replace(out_slots=min(it.out_slots, STRIPS * TILE_N // it.piece_n))
+    stores = len(results_of(mC, mD)) * STRIPS * TILE_N // it.piece_n  # of a warp, for each tile
+    return it._replace(out_slots=min(it.out_slots, stores))
 
 
 def count_tiles(shape: cute.Shape, cluster: Int32) -> cute.Shape:
@@ -173,7 +178,7 @@ def allocate(inputs: Inputs, output: Output) -> Shared:
         return tensor(mX.element_type, layout)[None, None, None, warp_idx]
 
     sA, sB = (tensor(tma.atom.value_type, tma.smem_layout) for tma in (inputs.a, inputs.b))
-    sC = my_slots(output.mC, ADDEND_SLOTS) if output.c is not None else None
+    sC = tuple(my_slots(mX, ADDEND_SLOTS) for mX in staged_inputs(output.mC).values()) or None
     sD = my_slots(output.mD, out_slots)
     full, empty = allocator.allocate_array(Int64, stages), allocator.allocate_array(Int64, stages)
     addend_full = allocator.allocate_array(Int64, MMA_WARPS * ADDEND_SLOTS)
@@ -262,7 +267,8 @@ def multiply(
 
 def can_defer(output: Output) -> bool:
     """A deferred result needs half as many registers again, and leaves few for an addend."""
-    light = output.mC is None or is_row_bias(output.mC)
+    inputs, outputs = operands_of(output.mC)
+    light = len(inputs) <= 1 and all(map(is_row_bias, inputs)) and not outputs
     fits = output.mD.element_type.width == 16 and ACC_REGISTERS <= 128
     return DEFER_STORES and not PING_PONG and output.d is not None and light and fits
 
@@ -320,7 +326,7 @@ def kernel(
 ) -> None:
     warp_idx = cute.arch.warp_idx()
     if warp_idx == 0:
-        prefetch_descriptors(*inputs, output.c, output.d)
+        prefetch_descriptors(*inputs, *each(output.c), *each(output.d))
     shared = allocate(inputs, output)
     init_barriers(shared)
 
@@ -339,14 +345,11 @@ def launch(
     epilogue: Epilogue, stream: CUstream, cluster: Int32, band: Int32, sms: Int32,
 ) -> None:  # fmt: skip
     stages, piece_n, _ = divide_shared_memory(mC, mD)
-    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
-    multicast = cpasync.CopyBulkTensorTileG2SMulticastOp()
+    load, multicast = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileG2SMulticastOp()
     a = make_tma(load, mA, (TILE_M, TILE_K, stages))
     b = make_tma(load, mB, (TILE_N, TILE_K, stages))
     half_b = make_tma(multicast, mB, (TILE_N, TILE_K, stages), shares=2)
-    c = make_tma(load, mC, (16, piece_n)) if cutlass.const_expr(is_row_major(mC)) else None
-    d = make_tma(store, mD, (16, piece_n)) if cutlass.const_expr(is_row_major(mD)) else None
-    inputs, output = Inputs(a, b, half_b), Output(mC, mD, c, d, epilogue)
+    inputs, output = Inputs(a, b, half_b), make_output(mC, mD, piece_n, epilogue)
     schedule = make_schedule(count_tiles(mD.shape, cluster), band // cluster)
     workers = count_workers(schedule.positions, sms // cluster)
     k_tiles = cute.ceil_div(mA.shape[1], TILE_K)

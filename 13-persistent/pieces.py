@@ -6,20 +6,25 @@ a piece. Every warp has a few slots of shared memory to itself, each the size of
     C --TMA--> a slot --> registers, where it meets the product --> a slot --TMA--> D
 
 So no warp waits for another, and the stages stay free for the next tile.
+
+A fused product may have several inputs in the place of C, and further results. Each input that is a
+whole matrix has slots of its own, and the results take turns in D's.
 """
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import cpasync, warp
 
+from gemmladder.blocks import budget
 from gemmladder.blocks.mma import make_warp_mma
-from gemmladder.blocks.tma import tma_partition
-from gemmladder.epilogue import Epilogue, gather, is_row_bias
+from gemmladder.blocks.tma import make_tma, tma_partition
+from gemmladder.epilogue import Epilogue, gather, is_row_bias, is_row_major, operands_of
 
 Bias = tuple[cutlass.Numeric, ...]  # a tile's row bias: lane j holds column j of each chunk
+Biases = tuple[Bias | None, ...]  # one for each input
 
 
 class Tile(NamedTuple):
@@ -35,8 +40,8 @@ class Output(NamedTuple):
 
     mC: cute.Tensor | None
     mD: cute.Tensor
-    c: cpasync.TmaInfo | None
-    d: cpasync.TmaInfo | None
+    c: tuple[cpasync.TmaInfo, ...] | None  # one for each input that is staged
+    d: tuple[cpasync.TmaInfo, ...] | None  # one for each result
     epilogue: Epilogue
 
 
@@ -44,11 +49,46 @@ class Writer(NamedTuple):
     """One warp's means of writing its tiles."""
 
     output: Output
-    sC: cute.Tensor | None  # (16, piece_n, slots)
+    sC: tuple[cute.Tensor, ...] | None  # (16, piece_n, slots), for each input that is staged
     sD: cute.Tensor  # (16, piece_n, slots)
     addend_full: cute.Pointer  # a barrier for each slot of C
     tile_shape: tuple[int, int]
     team_warps: int  # the warps that share a tile
+
+
+def each(items: Any) -> tuple[Any, ...]:
+    """Those tuples may also be given as None, or as their only item."""
+    return items if isinstance(items, tuple) else () if items is None else (items,)
+
+
+def staged_inputs(mC: cute.Tensor | None) -> dict[int, cute.Tensor]:
+    """The inputs that come through slots, by their index: whole matrices, while there is room."""
+    staged: dict[int, cute.Tensor] = {}
+    for index, mX in enumerate(operands_of(mC).inputs):
+        if is_row_major(mX) and element_bytes(mX, *staged.values()) <= budget.STAGED_BYTES:
+            staged[index] = mX
+    return staged
+
+
+def element_bytes(*matrices: cute.Tensor) -> int:
+    """The size of one element of each."""
+    return sum(mX.element_type.width // 8 for mX in matrices)
+
+
+def results_of(mC: cute.Tensor | None, mD: cute.Tensor) -> tuple[cute.Tensor, ...]:
+    """They all have D's type."""
+    return mD, *operands_of(mC).outputs
+
+
+def make_output(
+    mC: cute.Tensor | None, mD: cute.Tensor, piece_n: int, epilogue: Epilogue
+) -> Output:
+    """Describe the matrices to TMA, in pieces."""
+    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
+    c = tuple(make_tma(load, mX, (16, piece_n)) for mX in staged_inputs(mC).values())
+    aligned = results_of(mC, mD) if all(map(is_row_major, results_of(mC, mD))) else ()
+    d = tuple(make_tma(store, mX, (16, piece_n)) for mX in aligned)
+    return Output(mC, mD, c or None, d or None, epilogue)
 
 
 def count_pieces(writer: Writer) -> int:
@@ -57,8 +97,9 @@ def count_pieces(writer: Writer) -> int:
 
 
 def make_result(writer: Writer) -> cute.Tensor:
-    """Registers for a thread's part of a tile of D, as (8, 2, chunks, pieces)."""
-    shape = (8, 2, cute.size(writer.sD, mode=[1]) // 32, count_pieces(writer))
+    """Registers for a thread's part of a tile of D, as (8, 2, chunks, pieces, results)."""
+    results = len(results_of(writer.output.mC, writer.output.mD))
+    shape = (8, 2, cute.size(writer.sD, mode=[1]) // 32, count_pieces(writer), results)
     return cute.make_rmem_tensor(shape, writer.sD.element_type)
 
 
@@ -130,45 +171,53 @@ def swap_halves_in_odd_rows(tCrX: cute.Tensor) -> None:
     tCrX[None, 1].store(cute.where(odd, first, second))
 
 
+def count_addend_slots(writer: Writer) -> int:
+    return 0 if writer.sC is None else int(cute.size(each(writer.sC)[0], mode=[2]))
+
+
 def load_addend(writer: Writer, tile: Tile, piece: int) -> None:
     """Start loading a piece of C into its slot."""
-    c, sC = writer.output.c, writer.sC
-    assert c is not None and sC is not None
-    slot = piece % cute.size(sC, mode=[2])
-    sC, full = sC[None, None, slot], writer.addend_full + slot
-    tCsC, tCgC = partition_piece(c, sC, writer, tile, piece)
-    piece_bytes = cute.size_in_bytes(sC.element_type, sC.layout)
+    slot = piece % count_addend_slots(writer)
+    slots, full = [sC[None, None, slot] for sC in each(writer.sC)], writer.addend_full + slot
+    copies = [
+        (c.atom, *partition_piece(c, sC, writer, tile, piece))
+        for c, sC in zip(each(writer.output.c), slots, strict=True)
+    ]
+    piece_bytes = sum(cute.size_in_bytes(sC.element_type, sC.layout) for sC in slots)
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive_and_expect_tx(full, piece_bytes)
-    cute.copy(c.atom, tCgC, tCsC, tma_bar_ptr=full)
+    for atom, tCsC, tCgC in copies:
+        cute.copy(atom, tCgC, tCsC, tma_bar_ptr=full)
 
 
-def prefetch_addend(writer: Writer, tile: Tile) -> Bias | None:
-    """Start fetching C before the main loop, which hides the wait.
-
-    The first pieces of a full C go to their slots. A row bias is returned in registers.
-    """
-    if writer.sC is not None:
-        for piece in range(min(cute.size(writer.sC, mode=[2]), count_pieces(writer))):
-            load_addend(writer, tile, piece)
-    if not is_row_bias(writer.output.mC):
-        return None
+def load_bias(mC: cute.Tensor, writer: Writer, tile: Tile) -> Bias:
     coordinates = cute.make_identity_tensor(writer.output.mD.shape)
     cD = cute.local_tile(coordinates, writer.tile_shape, tile.coord)
     row = cute.domain_offset((-tile.pieces_back * cute.size(writer.sD, mode=[1]),), cD[0, None])
     my_columns = cute.logical_divide(row, 32)[cute.arch.lane_idx(), None]
-    values: cute.TensorSSA = gather(writer.output.mC, my_columns)
+    values: cute.TensorSSA = gather(mC, my_columns)
     return tuple(values[chunk] for chunk in range(cute.size(my_columns)))
 
 
-def wait_for_addend(writer: Writer, piece: int, tiles_done: Int32) -> cute.Tensor:
-    """This thread's chunks of a piece of C, once they are in their slot."""
-    assert writer.sC is not None
-    slots = cute.size(writer.sC, mode=[2])
+def prefetch_addend(writer: Writer, tile: Tile) -> Biases:
+    """Start fetching C before the main loop, which hides the wait.
+
+    The first pieces of a full C go to their slots. A row bias is returned in registers.
+    """
+    for piece in range(min(count_addend_slots(writer), count_pieces(writer))):
+        load_addend(writer, tile, piece)
+    inputs = operands_of(writer.output.mC).inputs
+    return tuple(load_bias(mX, writer, tile) if is_row_bias(mX) else None for mX in inputs)
+
+
+def wait_for_addend(writer: Writer, piece: int, tiles_done: Int32) -> dict[int, cute.Tensor]:
+    """This thread's chunks of a piece of each staged input, once they are in their slots."""
+    slots = count_addend_slots(writer)
     use, slot = divmod(piece, slots)
     uses_per_tile = len(range(slot, count_pieces(writer), slots))
     cute.arch.mbarrier_wait(writer.addend_full + slot, (tiles_done * uses_per_tile + use) & 1)
-    return my_chunks(swizzled_by_offset(writer.sC[None, None, slot]))
+    chunks = (my_chunks(swizzled_by_offset(sC[None, None, slot])) for sC in each(writer.sC))
+    return dict(zip(staged_inputs(writer.output.mC), chunks, strict=True))
 
 
 def read_addend(tCsC: cute.Tensor) -> cute.TensorSSA:
@@ -193,23 +242,26 @@ def spread_bias(value: cutlass.Numeric) -> cute.TensorSSA:
 
 
 def apply_epilogue(
-    writer: Writer, acc: cute.Tensor, tCrD: cute.Tensor, bias: Bias | None,
+    writer: Writer, acc: cute.Tensor, tCrD: cute.Tensor, biases: Biases,
     tile: Tile, piece: int, tiles_done: Int32,
 ) -> None:  # fmt: skip
     """Turn a piece of the product into that piece of the result, in `tCrD`."""
-    tCsC = wait_for_addend(writer, piece, tiles_done) if writer.sC is not None else None
+    staged = wait_for_addend(writer, piece, tiles_done) if writer.sC is not None else {}
     tCcD = my_chunks(coordinates_of(writer, tile, piece))
     chunks = cute.size(tCcD, mode=[2])
 
     for i, chunk in enumerate(range(piece * chunks, (piece + 1) * chunks)):
-        if tCsC is not None:
-            addend = read_addend(tCsC[None, None, i])
-        elif bias is not None:
-            addend = spread_bias(bias[chunk % len(bias)])
-        else:
-            addend = gather(writer.output.mC, tCcD[None, None, i])  # any other addend, or nothing
-        result = writer.output.epilogue(in_chunks(acc)[None, None, chunk].load(), addend)
-        tCrD[None, None, i, piece].store(result.to(tCrD.element_type).reshape((8, 2)))
+        inputs = []
+        for index, mX in enumerate(operands_of(writer.output.mC).inputs):
+            if index in staged:
+                inputs.append(read_addend(staged[index][None, None, i]))
+            elif bias := biases[index]:
+                inputs.append(spread_bias(bias[chunk % len(bias)]))
+            else:
+                inputs.append(gather(mX, tCcD[None, None, i]))
+        results = writer.output.epilogue.results(in_chunks(acc)[None, None, chunk].load(), inputs)
+        for index, result in enumerate(results[: tCrD.shape[-1]]):
+            tCrD[None, None, i, piece, index].store(result.to(tCrD.element_type).reshape((8, 2)))
 
 
 def stage_result(tCrD: cute.Tensor, sD: cute.Tensor) -> None:
@@ -242,36 +294,38 @@ def store_by_rows(sD: cute.Tensor, mD: cute.Tensor, corner: cute.Coord) -> None:
 
 def store_result(writer: Writer, tCrD: cute.Tensor, tile: Tile, piece: int) -> None:
     """A piece, from registers to a slot, and from there to global memory."""
-    d, slots = writer.output.d, cute.size(writer.sD, mode=[2])
-    sD = writer.sD[None, None, piece % slots]
-    if d is not None and (piece == 0 or piece >= slots):  # TMA may still be reading this slot
-        cute.arch.cp_async_bulk_wait_group(slots - 1 if piece else 0, read=True)
-    cute.arch.sync_warp()  # no lane writes the slot before it is free
-    stage_result(tCrD[None, None, None, piece], swizzled_by_offset(sD))
-    if d is not None or writer.sC is not None:
-        # TMA must see this thread's writes to D's slot, and refill C's only after its reads.
-        cute.arch.fence_proxy("async.shared", space="cta")
-    cute.arch.sync_warp()  # the other lanes are that far too
+    (mC, mD, _, d, _), slots = writer.output, cute.size(writer.sD, mode=[2])
+    results = results_of(mC, mD)
+    for index, mX in enumerate(results):
+        turn = piece * len(results) + index
+        sD = writer.sD[None, None, turn % slots]
+        if d is not None and (turn == 0 or turn >= slots):  # TMA may still be reading this slot
+            cute.arch.cp_async_bulk_wait_group(slots - 1 if turn else 0, read=True)
+        cute.arch.sync_warp()  # no lane writes the slot before it is free
+        stage_result(tCrD[None, None, None, piece, index], swizzled_by_offset(sD))
+        if d is not None or writer.sC is not None:
+            # TMA must see this thread's writes to D's slot, and refill C's only after its reads.
+            cute.arch.fence_proxy("async.shared", space="cta")
+        cute.arch.sync_warp()  # the other lanes are that far too
 
-    if d is not None:
-        tDsD, tDgD = partition_piece(d, sD, writer, tile, piece)
-        with cute.arch.elect_one():  # unlike a load, a store does not elect a thread by itself
-            cute.copy(d.atom, tDsD, tDgD)  # drops whatever lies past the edge
-        cute.arch.cp_async_bulk_commit_group()
-    else:
-        corner = coordinates_of(writer, tile, piece)[0]
-        store_by_rows(swizzled_by_offset(sD), writer.output.mD, corner)
+        if d is not None:
+            tDsD, tDgD = partition_piece(each(d)[index], sD, writer, tile, piece)
+            with cute.arch.elect_one():  # unlike a load, a store does not elect a thread by itself
+                cute.copy(each(d)[index].atom, tDsD, tDgD)  # drops whatever lies past the edge
+            cute.arch.cp_async_bulk_commit_group()
+        else:
+            corner = coordinates_of(writer, tile, piece)[0]
+            store_by_rows(swizzled_by_offset(sD), mX, corner)
 
 
 def write_tile(
-    writer: Writer, acc: cute.Tensor, tCrD: cute.Tensor, bias: Bias | None,
+    writer: Writer, acc: cute.Tensor, tCrD: cute.Tensor, biases: Biases,
     tile: Tile, tiles_done: Int32,
 ) -> None:  # fmt: skip
     """One warp's whole epilogue, with nothing deferred."""
     for piece in range(count_pieces(writer)):
-        apply_epilogue(writer, acc, tCrD, bias, tile, piece, tiles_done)
+        apply_epilogue(writer, acc, tCrD, biases, tile, piece, tiles_done)
         store_result(writer, tCrD, tile, piece)
-        if writer.sC is not None:
-            ahead = piece + cute.size(writer.sC, mode=[2])
-            if ahead < count_pieces(writer):
-                load_addend(writer, tile, ahead)  # into the slot just read
+        ahead = piece + count_addend_slots(writer)
+        if writer.sC is not None and ahead < count_pieces(writer):
+            load_addend(writer, tile, ahead)  # into the slot just read

@@ -226,7 +226,7 @@ def write_tile(
     if is_column_major(mD) and tiled_mma.op.a_src == warpgroup.OperandSource.RMEM:
         run = cute.make_layout(2, stride=2)  # the two rows are neighbours
     tCcD = my_values(cute.make_identity_tensor(mD.shape))
-    apply_epilogue(acc, tCcD, mC, epilogue)
+    apply_epilogue(acc, tCcD, mC, epilogue, work.corner)
     store_runs(acc, tCcD, my_values(mD), run, work.corner, mD.shape)
 
 

@@ -95,13 +95,15 @@ def apply_epilogue(
     """Turn the product into the result, in `tCrD`."""
     _, units, pieces = tCrD.shape
     tCrAcc = cute.make_tensor(acc.iterator, tCrD.layout)
+    own_rows = tile.first_w + cute.arch.warp_idx() // 4 * 64 >= tile.own_w
     for piece in cutlass.range_constexpr(pieces):
         if piece == 0 or piece * units * UNIT < tile.height:
             for i in cutlass.range_constexpr(units):
-                addend = bias
+                addend, unit = bias, piece * units + i
                 if cutlass.const_expr(bias is None):
-                    addend = read_addend(output, tile, piece * units + i)
-                result = output.epilogue(tCrAcc[None, i, piece].load(), addend)
+                    addend = read_addend(output, tile, unit)
+                mine = own_rows & (unit * UNIT < tile.height)
+                result = output.epilogue(tCrAcc[None, i, piece].load(), addend, mine)
                 tCrD[None, i, piece].store(result.to(tCrD.element_type))
 
 

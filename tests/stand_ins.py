@@ -87,7 +87,7 @@ def _run(variant, launched, table, alpha, beta, stream, *addresses):
     rows = (ctypes.c_int64 * TABLE_ROW * len(addresses)).from_address(table)
     found = zip(variant.slots, addresses, rows, strict=True)
     tensors = {slot.name: _tensor(slot, address, row) for slot, address, row in found}
-    a, b, c, d = map(tensors.get, "abcd")
+    a, b, d = map(tensors.get, "abd")
     if variant.source.name == "quantize":
         settings = table + ctypes.sizeof(rows)
         height, across = (ctypes.c_int64 * 2).from_address(settings)
@@ -97,11 +97,26 @@ def _run(variant, launched, table, alpha, beta, stream, *addresses):
         d.copy_(_fitted(a[: len(d)], *d.shape[1:]))
         return
     a, b = _fitted(a, d.shape[1], a.shape[2]), _fitted(b, d.shape[2], a.shape[2])
-    if c is not None:  # a padded result reads the addend's last row and column again
-        rows, columns = (torch.arange(d.shape[i]).clamp(max=c.shape[i] - 1) for i in (1, 2))
-        c = c[:, rows][:, :, columns]
+    addends = [_repeated(x, d) for name, x in tensors.items() if problem.is_addend(name)]
     with mock.patch.object(enable._switch, "usage", enable.Usage()):  # it is no call of the user's
-        d.copy_(formula(a, b.mT, c, alpha, beta, variant.activation))
+        if expression := variant.expression:
+            start = table + 8 * (TABLE_ROW * len(addresses) + len(variant.run_time))
+            constants = (ctypes.c_int64 * len(expression.constants)).from_address(start)
+            inputs = dict(zip(expression.operands, (x.double() for x in addends), strict=True))
+            inputs[0] = formula(a, b.mT)
+            results = expression._replace(constants=constants).in_torch(inputs, inputs[0])
+        else:
+            c = addends[0] if addends else None
+            results = [formula(a, b.mT, c, alpha, beta, it) for it in (variant.activation, None)]
+    outs = [d, *(x for name, x in tensors.items() if problem.is_further_result(name))]
+    for out, result in zip(outs, results, strict=False):
+        out.copy_(result.expand(d.shape)[:, : out.shape[1], : out.shape[2]])
+
+
+def _repeated(c, d):
+    """A padded result reads an addend's last row and column again."""
+    rows, columns = (torch.arange(d.shape[i]).clamp(max=c.shape[i] - 1) for i in (1, 2))
+    return c[:, rows][:, :, columns]
 
 
 def _quantize(x, values, scales, height, width):
@@ -134,6 +149,7 @@ def _tensor(slot, address, row):
         Form.ROW_BIAS: (0, 1),
         Form.COLUMN_BIAS: (1, 0),
         Form.VECTOR: (down, 0),
+        Form.SCALAR: (0, 0),
         Form.STRIDED: (down, across),
     }[slot.form]
     if slot.form in (Form.ROW_MAJOR, Form.COLUMN_MAJOR):

@@ -35,13 +35,21 @@ def _relu(x: Values, cute: ModuleType) -> Values:
     return cute.where(x < 0.0, cute.zeros_like(x), x)  # not max(x, 0), which would drop a NaN
 
 
-def _gelu(x: Values, cute: ModuleType) -> Values:
-    # x times the chance that a normal variable is below x. `erf` would take twice the instructions.
+def sigmoid(x: Values, cute: ModuleType) -> Values:
+    return _sigmoid_of_log2(x * (1 / math.log(2)), cute)
+
+
+def normal_cdf(x: Values, cute: ModuleType) -> Values:
+    """The chance that a normal variable is below x. `erf` would take twice the instructions."""
     t, log2_tail = cute.math.absf(x), _LOG2_NORMAL_TAIL[-1]
     for coefficient in _LOG2_NORMAL_TAIL[-2::-1]:
         log2_tail = t * log2_tail + coefficient
     tail = cute.math.exp2(log2_tail, fastmath=True)
-    return x * cute.where(x < 0.0, tail, 1.0 - tail)
+    return cute.where(x < 0.0, tail, 1.0 - tail)
+
+
+def _gelu(x: Values, cute: ModuleType) -> Values:
+    return x * normal_cdf(x, cute)
 
 
 def _gelu_tanh(x: Values, cute: ModuleType) -> Values:
@@ -51,7 +59,7 @@ def _gelu_tanh(x: Values, cute: ModuleType) -> Values:
 
 
 def _silu(x: Values, cute: ModuleType) -> Values:
-    return x * _sigmoid_of_log2(x * (1 / math.log(2)), cute)
+    return x * sigmoid(x, cute)
 
 
 _aten = torch.ops.aten

@@ -1,30 +1,94 @@
-"""The element-wise formula that ends every kernel: act(alpha * acc + beta * c), in fp32."""
+"""The element-wise formula that ends every kernel, in fp32.
+
+Usually that is act(alpha * acc + beta * c), and a kernel ends in
+
+    result = epilogue(acc, gather(mC, coords))
+
+The same line serves `fused_gemm`, whose formula is the user's and may have several operands and
+results. Those travel together in the place of C, as `Operands`. `gather` then reads them all, and
+`epilogue` returns the first result and stores the others itself.
+"""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import cutlass
-from cutlass import Float32, cute
+from cutlass import Boolean, Float32, cute
 
 from gemmladder.activations import ACTIVATIONS
+from gemmladder.fusion.expression import Expression
+from gemmladder.fusion.primitives import PRIMITIVES
 
 Values: TypeAlias = cute.TensorSSA
 
 
+@cute.Tensor.register  # so that it passes a kernel's annotation of mC, which the DSL checks
+class Operands(NamedTuple):
+    """The matrices of a fused product besides A, B and D. Each is (M, N, L)."""
+
+    inputs: tuple[cute.Tensor, ...]
+    outputs: tuple[cute.Tensor, ...]  # the results after the first
+
+    @property
+    def stride(self) -> tuple[int | None, ...]:
+        """0 along a mode in which none of them varies. Nothing else is known of them as a whole."""
+        strides = [_static_strides(mX) for mX in (*self.inputs, *self.outputs)]
+        return tuple(0 if all(it[mode] == 0 for it in strides) else None for mode in range(2))
+
+
+class Gathered(NamedTuple):
+    """A thread's values of each input of some `Operands`, and where its further results go."""
+
+    inputs: list[Values]
+    outputs: tuple[cute.Tensor, ...]
+    coords: cute.Tensor
+
+
 @dataclass(frozen=True)
 class Epilogue:
-    """The scalars of one call, and the activation that the kernel was compiled for."""
+    """The scalars of one call, and the activation or expression that the kernel is compiled for."""
 
     alpha: Float32
     beta: Float32
     activation: cutlass.Constexpr[str | None]
+    expression: cutlass.Constexpr[Expression | None] = None  # takes the place of the three above
+    constants: tuple[Float32, ...] = ()  # the expression's
 
-    def __call__(self, acc: Values, addend: Values | None) -> Values:
-        """The result in fp32. The kernel rounds it, once, as it stores it."""
+    def __call__(
+        self, acc: Values, addend: Values | Gathered | None, mine: Boolean = True
+    ) -> Values:
+        """The result in fp32. The kernel rounds it, once, as it stores it.
+
+        A kernel that will drop these values, though they lie inside D, must say so with `mine`.
+        """
+        if not isinstance(addend, Gathered):
+            return self.results(acc, [] if addend is None else [addend])[0]
+        first, *others = self.results(acc, addend.inputs)
+        for mX, values in zip(addend.outputs, others, strict=False):
+            scatter(values, mX, addend.coords, mine)
+        return first
+
+    def results(self, acc: Values, inputs: list[Values]) -> list[Values]:
+        """Every result, for a kernel that reads and stores all the matrices itself.
+
+        After an activation comes its input, which is stored if there is a matrix for it.
+        """
+        inputs = [x.to(Float32).reshape(acc.shape) for x in inputs]
+        if self.expression is not None:
+            return self.expression.evaluate(
+                {0: acc} | dict(zip(self.expression.operands, inputs, strict=True)),
+                [cute.full_like(acc, constant) for constant in self.constants],
+                lambda name, *arguments: PRIMITIVES[name].in_kernel(*arguments, cute),
+            )
         x = acc * self.alpha
-        if addend is not None:
-            x = x + addend.to(Float32).reshape(acc.shape) * self.beta
-        return ACTIVATIONS[self.activation].fused(x, cute) if self.activation else x
+        if inputs:
+            x = x + inputs[0] * self.beta
+        return [ACTIVATIONS[self.activation].fused(x, cute), x] if self.activation else [x]
+
+
+def operands_of(mC: cute.Tensor | Operands | None) -> Operands:
+    """An ordinary addend is the only input, and D the only result."""
+    return mC if isinstance(mC, Operands) else Operands(() if mC is None else (mC,), ())
 
 
 def is_row_major(tensor: cute.Tensor | None) -> bool:
@@ -47,7 +111,7 @@ def _static_strides(tensor: cute.Tensor | None) -> tuple[int | None, ...]:
     return tuple(step if isinstance(step, int) else None for step in strides)
 
 
-def gather(mC: cute.Tensor | None, coords: cute.Tensor) -> Values | None:
+def gather(mC: cute.Tensor | Operands | None, coords: cute.Tensor) -> Values | Gathered | None:
     """Read the addend at a thread's (m, n, l) coordinates, straight from global memory.
 
     A bias has a stride of 0 at compile time, so its repeated reads fold into one. Coordinates past
@@ -55,9 +119,23 @@ def gather(mC: cute.Tensor | None, coords: cute.Tensor) -> Values | None:
     """
     if mC is None:
         return None
+    if isinstance(mC, Operands):
+        return Gathered([gather(mX, coords) for mX in mC.inputs], mC.outputs, coords)
     rows, columns, _ = mC.shape
     values = cute.make_rmem_tensor(coords.shape, mC.element_type)
     for i in range(cute.size(coords)):
         m, n, batch = coords[i]
         values[i] = mC[cutlass.min(m, rows - 1), cutlass.min(n, columns - 1), batch]
     return values.load()
+
+
+@cute.jit
+def scatter(values: Values, mX: cute.Tensor, coords: cute.Tensor, mine: Boolean) -> None:
+    """Store a thread's values at their coordinates, one by one, unless those lie past the edge."""
+    rows, columns, _ = mX.shape
+    rounded = cute.make_rmem_tensor(values.shape, mX.element_type)
+    rounded.store(values.to(mX.element_type))
+    for i in cutlass.range_constexpr(cute.size(coords)):
+        m, n, batch = coords[i]
+        if (m < rows) & (n < columns) & mine:
+            mX[m, n, batch] = rounded[i]

@@ -31,6 +31,7 @@ class Form(Enum):
     ROW_BIAS = "row bias"  # one contiguous row stands for all: strides (0, 1)
     COLUMN_BIAS = "column bias"  # one contiguous column stands for all: strides (1, 0)
     VECTOR = "vector"  # one column, of any stride, stands for all: strides (any, 0)
+    SCALAR = "scalar"  # one element stands for all: strides (0, 0)
     STRIDED = "strided"  # nothing is known
 
 

@@ -10,6 +10,7 @@ BLOCK_BYTES = 226 * 1024  # of a Hopper block's 227 KB; the rest is for the barr
 HALF_BYTES = 2  # of an element of fp16 or bf16
 LINE, LINE_BYTES = 64, 128  # the width of the widest swizzle, in 16-bit elements and in bytes
 SLOT_BYTES = 8 * 1024  # what a warpgroup of lesson 15 writes at a time
+STAGED_BYTES = 8  # lesson 13 has slots for inputs of the epilogue whose elements add up to this
 
 
 class Buffers(NamedTuple):

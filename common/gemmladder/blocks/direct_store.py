@@ -11,12 +11,18 @@ _CHUNK = 16  # values of the addend that are in flight together
 
 
 def apply_epilogue(
-    acc: cute.Tensor, tCcD: cute.Tensor, mC: cute.Tensor | None, epilogue: Epilogue
-) -> None:
-    """Turn the product into the result, in place. `tCcD` holds each value's (m, n, l)."""
+    acc: cute.Tensor, tCcD: cute.Tensor, mC: cute.Tensor | None, epilogue: Epilogue,
+    begin: cute.Coord = (0, 0),
+) -> None:  # fmt: skip
+    """Turn the product into the result, in place. `tCcD` holds each value's (m, n, l).
+
+    What lies before row and column `begin` is a neighbour's. No chunk may lie on both sides.
+    """
     chunks, coordinates = (cute.logical_divide(x, cute.make_layout(_CHUNK)) for x in (acc, tCcD))
     for i in range(cute.size(chunks, [1])):
-        chunks[None, i].store(epilogue(chunks[None, i].load(), gather(mC, coordinates[None, i])))
+        m, n, _ = coordinates[0, i]
+        addend, mine = gather(mC, coordinates[None, i]), (begin[0] <= m) & (begin[1] <= n)
+        chunks[None, i].store(epilogue(chunks[None, i].load(), addend, mine))
 
 
 @cute.jit

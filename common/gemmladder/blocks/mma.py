@@ -5,6 +5,8 @@ from cutlass import Float32, cute
 from cutlass.cute.nvgpu import warp, warpgroup
 from cutlass.tensor_utils import LayoutEnum
 
+from gemmladder.epilogue import Operands
+
 
 def make_wgmma(mX: cute.Tensor, mY: cute.Tensor, n: int, warpgroups: int) -> cute.TiledMma:
     """X Y^T by warpgroups stacked along X's rows, each with a 64 x `n` WGMMA, 32 bytes deep."""
@@ -27,4 +29,6 @@ def transposed(mX: cute.Tensor | None) -> cute.Tensor | None:
     """A matrix, or a batch of them, with its rows as columns: C or D as (N, M, L)."""
     if mX is None:
         return None
+    if isinstance(mX, Operands):
+        return Operands(*(tuple(map(transposed, matrices)) for matrices in mX))
     return cute.make_tensor(mX.iterator, cute.select(mX.layout, [1, 0, 2][: cute.rank(mX)]))

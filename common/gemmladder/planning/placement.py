@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gemmladder.lesson import VECTOR_BYTES, Access, Form
-from gemmladder.planning.problem import Matrix, Problem
+from gemmladder.planning.problem import Matrix, Problem, is_addend, is_further_result
 
 _LINE_BYTES = 128  # the rows of a copy start on cache lines
 
@@ -25,7 +25,11 @@ def place(problem: Problem, access: Access) -> dict[str, Placement]:
     whole = dict(zip("mnk", access.whole_tiles, strict=True))
 
     def placement(name: str, matrix: Matrix) -> Placement:
+        if not set(matrix.modes) <= set(whole):  # a table, such as scales, is read where it lies
+            return Placement(matrix, Form.VECTOR if matrix.modes[1] == "1" else Form.STRIDED)
         tile, vectors = (whole[matrix.modes[0]], whole[matrix.modes[1]]), access.whole_vectors
+        if is_further_result(name) or (is_addend(name) and problem.expression):
+            return _fused(matrix, written=name in problem.results)
         if name in problem.results:
             # Even a TMA store writes whole vectors, and so past a row that ends inside one.
             forms, vectors = access.d, Form.ROW_MAJOR in access.d
@@ -40,6 +44,13 @@ def place(problem: Problem, access: Access) -> dict[str, Placement]:
         return _in_place(matrix, forms, tile, vectors) or _copy(matrix, forms, tile, vectors)
 
     return {name: placement(name, matrix) for name, matrix in problem.operands.items()}
+
+
+def _fused(matrix: Matrix, written: bool) -> Placement:
+    """Every kernel can gather and scatter these, so they are never copied."""
+    shared = () if written else (Form.SCALAR, Form.ROW_BIAS, Form.COLUMN_BIAS)
+    placed = _in_place(matrix, (*shared, Form.ROW_MAJOR), (1, 1), whole_vectors=written)
+    return placed or Placement(matrix, Form.STRIDED)
 
 
 def fits(matrix: Matrix, forms: tuple[Form, ...], whole_vectors: bool = False) -> bool:
@@ -84,6 +95,8 @@ def _seen_as(matrix: Matrix, form: Form, whole_vectors: bool) -> Matrix | None:
             return matrix if matrix.strides[:2] == (0, 1) else None
         case Form.COLUMN_BIAS:
             return matrix if matrix.strides[:2] == (1, 0) else None
+        case Form.SCALAR:
+            return matrix if matrix.strides[:2] == (0, 0) else None
         case Form.STRIDED:
             return matrix
 

@@ -1,9 +1,11 @@
 """A product as the planner sees it: sizes, types and strides, with no tensors."""
 
 import math
+import string
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from gemmladder.fusion.expression import Expression
 from gemmladder.lesson import FP8_TYPES, VECTOR_BYTES
 
 MAX_EXTENT = 2**30
@@ -76,6 +78,7 @@ class Problem(NamedTuple):
     precision: str | None = None  # "tf32" or FAST_ACCUM: a kernel may use it, and none has to
     batch_invariant: bool = False  # whether a row's bits must not depend on M or L
     product: str = "dense"  # as in `Lesson`: only a kernel for the same product can take it
+    expression: Expression | None = None  # in the formula's place, with operands "c1" and so on
 
     @property
     def a(self) -> Matrix:
@@ -97,6 +100,11 @@ class Problem(NamedTuple):
     def mnkl(self) -> tuple[int, int, int, int]:
         m, n, batch = self.operands["d"].shape
         return m, n, self.operands["a"].shape[1], batch
+
+    @property
+    def addends(self) -> list[Matrix]:
+        """What the epilogue reads: C, or the operands of the expression."""
+        return [x for name, x in self.operands.items() if is_addend(name)]
 
     def transposed(self) -> "Problem":
         """The same product, as D^T = B A^T."""
@@ -125,6 +133,15 @@ class Problem(NamedTuple):
         if batch <= 1 or m * batch > MAX_EXTENT or not all(map(folds, self.operands.values())):
             return self
         return self._replace(operands={name: fold(x) for name, x in self.operands.items()})
+
+
+def is_addend(name: str) -> bool:
+    return name.rstrip(string.digits) == "c"
+
+
+def is_further_result(name: str) -> bool:
+    """Whether the epilogue stores it: "d2" is an expression's second, or an activation's input."""
+    return name != "d" and name.rstrip(string.digits) == "d"
 
 
 def partner(name: str) -> str:

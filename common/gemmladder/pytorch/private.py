@@ -10,9 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def _faster(name: str, public: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,6 +48,7 @@ addmm_activation = torch._addmm_activation  # a peer in the benchmark
 scaled_mm = torch._scaled_mm  # another
 sm_carve_out = torch._C._get_sm_carveout_experimental  # the SMs that products leave free, or None
 unregister: Callable[[torch.library.Library], None] = torch.library.Library._destroy
+decompositions = decomposition_table  # operators, as functions of simpler ones
 TRACED_TYPES = (FakeTensor, FunctionalTensor)  # they stand for ordinary tensors
 has_names = getattr(torch.Tensor, "has_names", lambda tensor: False)  # torch 2.13 has no names
 
@@ -54,6 +57,14 @@ has_names = getattr(torch.Tensor, "has_names", lambda tensor: False)  # torch 2.
 is_tf32_barred = ctypes.PYFUNCTYPE(ctypes.c_bool)(
     ("_ZN2at11NoTF32Guard19should_disable_tf32Ev", ctypes.CDLL(torch._C.__file__))
 )
+
+
+class DispatchMode(TorchDispatchMode):
+    """One that torch.compile never sees, so that using it need not import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def in_forward_mode() -> bool:

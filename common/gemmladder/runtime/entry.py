@@ -11,8 +11,9 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
-from gemmladder.epilogue import Epilogue
+from gemmladder.epilogue import Epilogue, Operands
 from gemmladder.lesson import VECTOR_BYTES, Form
+from gemmladder.planning.problem import is_addend, is_further_result
 from gemmladder.runtime.variant import TABLE_ROW, Slot, Variant
 
 _TYPES = {
@@ -29,32 +30,35 @@ def entry_point(variant: Variant) -> tuple[Callable[..., None], tuple[Any, ...]]
     def entry(
         table: Int64, alpha: Float32, beta: Float32, stream: CUstream, *addresses: Int64
     ) -> None:
-        epilogue = Epilogue(alpha, beta, variant.activation)
-        _unpack(launch, variant, addresses, table, epilogue, stream)
+        _unpack(launch, variant, addresses, table, alpha, beta, stream)
 
     stream, addresses = cute.runtime.make_fake_stream(), [Int64(0) for _ in variant.slots]
     return entry, (Int64(0), Float32(1), Float32(1), stream, *addresses)
 
 
 def _unpack(
-    launch: Callable[..., None],
-    variant: Variant,
-    addresses: tuple[Int64, ...],
-    table: Int64,
-    epilogue: Epilogue,
-    stream: CUstream,
-) -> None:
+    launch: Callable[..., None], variant: Variant, addresses: tuple[Int64, ...], table: Int64,
+    alpha: Float32, beta: Float32, stream: CUstream,
+) -> None:  # fmt: skip
     """A, B, C and D come first. Any other operand goes by keyword: "workspace" as mWorkspace."""
-    length = len(variant.slots) * TABLE_ROW + len(variant.run_time)
+    constants = variant.expression.constants if variant.expression else ()
+    length = len(variant.slots) * TABLE_ROW + len(variant.run_time) + len(constants)
     in_memory = cute.make_tensor(cute.make_ptr(Int64, table, cutlass.AddressSpace.generic), length)
     numbers = (in_memory[i] for i in range(length))
     tensors = {
         slot.name: _tensor(slot, address, [next(numbers) for _ in range(TABLE_ROW)])
         for slot, address in zip(variant.slots, addresses, strict=True)
     }
-    mA, mB, mC, mD = (tensors.pop(name, None) for name in "abcd")
+    inputs, outputs = (
+        tuple(tensors.pop(name) for name in list(tensors) if is_one(name))
+        for is_one in (is_addend, is_further_result)
+    )
+    mC = Operands(inputs, outputs) if variant.expression or outputs else next(iter(inputs), None)
+    mA, mB, mD = (tensors.pop(name, None) for name in "abd")
     others = {"m" + name.title().replace("_", ""): tensor for name, tensor in tensors.items()}
     settings = {name.lower(): Int32(next(numbers)) for name in variant.run_time}
+    scalars = tuple(Int32(bits).bitcast(Float32) for bits in numbers)
+    epilogue = Epilogue(alpha, beta, variant.activation, variant.expression, scalars)
     launch(mA, mB, mC, mD, epilogue, stream, **settings, **others)
 
 
@@ -74,6 +78,7 @@ def _tensor(slot: Slot, address: Int64, row: list[Int64]) -> cute.Tensor:
         Form.ROW_BIAS: (0, 1, deep),
         Form.COLUMN_BIAS: (1, 0, deep),
         Form.VECTOR: (down, 0, deep),
+        Form.SCALAR: (0, 0, deep),
         Form.STRIDED: (down, across, deep),
     }[slot.form]
     pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=alignment)

@@ -34,7 +34,9 @@ def steps(plan: Plan) -> dict[str, Step]:
         for name, matrix in plan.problem.operands.items()
         if plan.placed[name].copied and name not in plan.problem.results
     }
-    return repacks | {"product": Step(Variant.of(plan), plan.placed, plan.settings.values())}
+    constants = plan.problem.expression.constants if plan.problem.expression else ()
+    settings = (*plan.settings.values(), *constants)
+    return repacks | {"product": Step(Variant.of(plan), plan.placed, settings)}
 
 
 class Launch:

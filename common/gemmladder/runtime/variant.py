@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gemmladder import imports
 from gemmladder.catalog import Source
+from gemmladder.fusion.expression import Expression
 from gemmladder.lesson import Form
 from gemmladder.planning.placement import Placement
 from gemmladder.planning.plan import Plan
@@ -29,12 +30,15 @@ class Variant(NamedTuple):
     slots: tuple[Slot, ...]  # by name, which is the order of the addresses and of the table
     activation: str | None = None
     run_time: tuple[str, ...] = ()
+    expression: Expression | None = None  # its constants are in the table
 
     @classmethod
     def of(cls, plan: Plan) -> "Variant":
         """The kernel that carries out `plan`."""
         activation, run_time = plan.problem.formula.activation, tuple(plan.settings)
-        return cls(plan.compiled, plan.device.arch, slots(plan.placed), activation, run_time)
+        expression = plan.problem.expression and plan.problem.expression.without_constants()
+        arch = plan.device.arch
+        return cls(plan.compiled, arch, slots(plan.placed), activation, run_time, expression)
 
     @property
     def launch(self) -> Callable[..., None]:

@@ -1,0 +1,1 @@
+"""A product whose epilogue is the caller's own function."""
