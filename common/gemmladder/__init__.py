@@ -4,6 +4,7 @@ from gemmladder.ahead import precompile
 from gemmladder.api import explain, gemm
 from gemmladder.errors import ArgumentError, ConfigError, DeviceError, GemmladderError
 from gemmladder.operations.quantize.op import quantize
+from gemmladder.operations.scaled.op import explain_scaled, scaled_gemm
 from gemmladder.planning.plan import Plan
 from gemmladder.pytorch.enable import disable, enable, usage
 from gemmladder.pytorch.layers import Linear, convert, linear, revert
@@ -19,10 +20,12 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "explain_scaled",
     "gemm",
     "linear",
     "precompile",
     "quantize",
     "revert",
+    "scaled_gemm",
     "usage",
 ]

@@ -30,14 +30,15 @@ NAMES = (
     "14-split-k",
     "15-balanced-tiles",
     "16-skinny",
+    "18-fp8",
     "20-blackwell-split-k",
 )
 
 DENSE = tuple(name for name in NAMES if name[:2] not in ("17", "18", "19"))
 """The lessons that compute `gemm()`'s product. Each of the others has a function of its own."""
 
-VARIATIONS = ("fp32", "tf32")
-"""Kernels of `gemm()` that are no rungs of the ladder. Each lies beside the lesson it varies."""
+VARIATIONS = ("fp32", "tf32", "fp8_split_k", "quantize")
+"""Kernels of the library that are no rungs of the ladder. Each lies beside the lesson it varies."""
 
 
 @dataclass(frozen=True)

@@ -280,8 +280,9 @@ def embed(tensor: Tensor, fill: float, aligned: bool = True) -> tuple[Tensor, Te
     Its rows start on 16 bytes if `aligned`, and otherwise have an odd start and an odd pitch.
     """
     *outer, columns = tensor.shape
-    left = 8 if aligned else 1
-    pitch = round_up(columns, 8) + 2 * left + (0 if aligned else 1)
+    vector = max(16 // tensor.itemsize, 8)
+    left = vector if aligned else 1
+    pitch = round_up(columns, vector) + 2 * left + (0 if aligned else 1)
     buffer = tensor.new_full((*(size + 4 for size in outer[-1:]), pitch), fill)
     buffer = buffer.repeat(*outer[:-1], *[1] * buffer.ndim)
     rows = buffer[..., 2:-2, :] if outer else buffer

@@ -38,15 +38,20 @@ def check(
     reference = ACTIVATIONS[activation].forward(linear) if activation else linear
     error = None
     if not exact or (activation and ACTIVATIONS[activation].smooth):
-        error = abs(alpha) * summing_error(a, b) + 2 * _FP32_ULP * addend.abs()
+        error = abs(alpha) * summing_error(a, b, precision) + 2 * _FP32_ULP * addend.abs()
         if activation:
             error = activation_error(linear, error)
     compare(result, reference, error, tile)
 
 
-def summing_error(a: Tensor, b: Tensor) -> Tensor:
+def summing_error(a: Tensor, b: Tensor, precision: str | None = None) -> Tensor:
     """How far a sum in fp32 may be from each element of `a @ b`, which are in float64."""
-    return _FP32_ULP * (2 * math.sqrt(a.shape[-1]) + 4) * (a.abs() @ b.abs())
+    k = a.shape[-1]
+    relative = _FP32_ULP * (2 * math.sqrt(k) + 4)
+    if precision in (FAST_ACCUM, PROMOTED):
+        in_tensor_cores = k if precision == FAST_ACCUM else min(k, 128)
+        relative += _FP8_SUM_ULP * (2 * math.sqrt(in_tensor_cores) + 4)
+    return relative * (a.abs() @ b.abs())
 
 
 def activation_error(x: Tensor, error: Tensor) -> Tensor:
@@ -69,15 +74,6 @@ def compare(
         right |= ((result.double() - reference).abs() <= bound) & reference.isfinite()
     if not right.all():
         raise WrongResult(_report(~right, result, reference, bound, tile))
-
-
-def _ulps_of_a_sum(k: int, precision: str | None) -> float:
-    """Its error, in fp32's ulps of the sum of the terms' magnitudes."""
-    ulps = 2 * math.sqrt(k) + 4
-    if precision in (FAST_ACCUM, PROMOTED):
-        in_tensor_cores = k if precision == FAST_ACCUM else min(k, 128)
-        ulps += (2 * math.sqrt(in_tensor_cores) + 4) * _FP8_SUM_ULP / _FP32_ULP
-    return ulps
 
 
 def to_tf32(x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Lesson 14: a tile for each cluster, whose blocks split K."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gemmladder.blocks import budget
 from gemmladder.catalog import Constants
@@ -40,18 +40,21 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
-    (m, n, k, batch), a, b, facts = (
-        problem.mnkl,
-        problem.a,
-        problem.b,
-        cost.facts_of(problem, device),
-    )
+    m, n, _, _ = problem.mnkl
     # The short side goes to WGMMA's N. If that is the result's columns, no store is a vector.
-    if transposed := n <= 32 and n < m:
+    return priced(problem, device, TILES, transposed=n <= 32 and n < m)
+
+
+def priced(
+    problem: Problem, device: Device, menu: Sequence[Constants], transposed: bool
+) -> Iterator[Choice]:
+    (m, n, k, batch), a, b = problem.mnkl, problem.a, problem.b
+    if transposed:
         m, n, a, b = n, m, b, a
+    facts = cost.facts_of(problem, device)
     dear = 2 * facts.smooth + facts.addend_bytes + 2 * (facts.unaligned or transposed)
 
-    for tile in TILES:
+    for tile in menu:
         shape = tile_m, tile_n, tile_k = tile["TILE_M"], tile["TILE_N"], tile["TILE_K"]
         if tile_m >= 2 * max(m, 16) or tile_m < min(m, 64):
             continue  # a narrower tile holds every row too, or a wider one reads B less often

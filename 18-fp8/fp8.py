@@ -1,0 +1,310 @@
+"""Lesson 18: multiply 8-bit floats, at twice the speed, and keep their sums exact enough.
+
+An FP8 WGMMA does twice the work of a 16-bit one in the same time, on half the bytes. Two things
+come with that speed:
+
+- FP8 has a narrow range, so each matrix comes with fp32 scales: one for each row of A and column
+  of B, or one for each block of 128. scales.py brings them to the consumers;
+- the tensor cores keep only about 14 bits of an FP8 sum, though its registers have 24. So they sum
+  only one k-tile at a time, and the threads add that partial sum to an accumulator of their own.
+  This is called promotion. The addition is a multiply-add, so block scales come at no further cost.
+
+The ring, the scheduler and the stores are lesson 13's. It takes e4m3 and e5m2, both contiguous
+along K, at any shape, on sm_90a. For a few rows, fp8_split_k.py does the same to lesson 14.
+"""
+
+import math
+from dataclasses import replace
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, cute
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+from gemmladder.blocks.launch import let_next_kernel_start, wait_for_previous_kernel
+from gemmladder.blocks.mma import make_wgmma
+from gemmladder.blocks.ring import Ring, advance, consumer_start, producer_start, release
+from gemmladder.blocks.tma import make_tma, prefetch_descriptors
+from gemmladder.epilogue import Epilogue, is_row_major
+from gemmladder.kernels import persistent as lesson_13
+from gemmladder.kernels import pieces
+from gemmladder.kernels.pieces import Output
+from gemmladder.kernels.scales import (
+    BLOCK,
+    Scales,
+    Tables,
+    allocate_scales,
+    finish_loads,
+    load_scales,
+    take_scales,
+)
+from gemmladder.kernels.scheduler import Schedule, count_workers, make_schedule
+from gemmladder.lesson import (
+    ANY_STRIDES,
+    FAST_ACCUM,
+    FP8_TYPES,
+    HOPPER,
+    ROW_MAJOR,
+    Access,
+    Lesson,
+    Roles,
+    require,
+)
+from gemmladder.loader import with_constants
+
+TILE_M = 128
+TILE_N = 256
+TILE_K = 128  # as many bytes as lesson 13's 64
+PARTS = 2  # a tile's columns are summed in this many parts, so that a partial sum fits in registers
+PROMOTE = True  # False leaves the whole sum to the tensor cores
+DEFER_STORES = True  # applies where a 16-bit result fits in registers beside the sums
+MAX_STAGES = 8  # as many as fit beside the epilogue's buffers, up to this
+DEPENDENT_LAUNCH = True
+CLUSTER = 2  # blocks above one another, which share their tile of B
+BAND = 16  # the height of the scheduler's bands, in tiles
+SMS = 132  # the library passes the GPU's own count
+TURNS = False
+EARLY = False
+
+lesson_13 = with_constants(
+    lesson_13, TILE_M=TILE_M, TILE_N=TILE_N, TILE_K=TILE_K, INPUT_BYTES=1, MAX_STAGES=MAX_STAGES,
+    DEPENDENT_LAUNCH=DEPENDENT_LAUNCH, CLUSTER=CLUSTER, BAND=BAND, SMS=SMS,
+)  # fmt: skip
+
+MMA_WARPS = lesson_13.MMA_WARPS
+MMA_N = TILE_N // PARTS if PROMOTE else TILE_N
+SUM_REGISTERS = (TILE_N + PROMOTE * MMA_N) // 2
+DEFERS = DEFER_STORES and SUM_REGISTERS + TILE_N // 4 <= 200
+
+require(TILE_M == 128, "TILE_M must be 128: one warpgroup multiplies while the other promotes")
+require(TILE_K == BLOCK, "TILE_K must be 128: a k-tile is one block of scales")
+require(PARTS >= 1 and TILE_N % (16 * PARTS) == 0, "PARTS must cut TILE_N into multiples of 16")
+require(SUM_REGISTERS <= 192, "the two sums do not fit in the registers: use more PARTS")
+
+
+@cute.jit
+def produce_scales(
+    tables: Tables, scales: Scales, output: Output, schedule: Schedule, k_tiles: Int32,
+    piece_n: cutlass.Constexpr[int],
+) -> None:  # fmt: skip
+    """Keep the ring of scales loading, from one tile into the next. One warp runs this."""
+    at = producer_start()
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
+    for position in range(cute.arch.block_idx()[1], schedule.positions, cute.arch.grid_dim()[1]):
+        (row, column, _), strips_back, pieces_back = lesson_13.my_tile(schedule, position, output)
+        corner = row * TILE_M - 16 * strips_back, column * TILE_N - piece_n * pieces_back
+        for k_block in cutlass.range(k_tiles if scales.by_block else 1, unroll=1):
+            at = load_scales(tables, scales, at, corner, k_block)
+    finish_loads()
+
+
+def start_partial_sum(
+    tiled_mma: cute.TiledMma, partial: cute.Tensor, tCrX: cute.Tensor, tCrY: cute.Tensor
+) -> None:
+    """The four WGMMAs of 128 of K. The first overwrites `partial`, so the sum stays short."""
+    mma = cute.make_mma_atom(tiled_mma.op)
+    warpgroup.fence()  # WGMMA must not overtake the reads of the last partial sum
+    for k_block in range(cute.size(tCrX, mode=[2])):
+        mma.set(warpgroup.Field.ACCUMULATE, k_block > 0)
+        cute.gemm(mma, partial, tCrX[None, None, k_block], tCrY[None, None, k_block], partial)
+    warpgroup.commit_group()
+
+
+def promote(acc: cute.Tensor, partial: cute.Tensor, factors: cute.Tensor | None) -> None:
+    """acc += partial * factors: one instruction for each value, with or without block scales.
+
+    It is written in PTX, which the compiler leaves in its place. A plain `+=` may be moved below the
+    next WGMMA, and then two partial sums need registers at once.
+    """
+    ptx = "fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2};"
+    for i in range(cute.size(acc)):
+        terms = [partial[i], Float32(1) if factors is None else factors[i], acc[i]]
+        acc[i] = cute.arch.inline_ptx(ptx, write_only_types=[Float32], read_only_args=terms)
+
+
+@cute.jit
+def multiply(
+    tiled_mma: cute.TiledMma, acc: cute.Tensor, shared: lesson_13.Shared, scales: Scales,
+    rings: tuple[Ring, Ring], begin: Int32, end: Int32,
+) -> tuple[Ring, Ring]:  # fmt: skip
+    """Steps `begin` to `end` of a tile's main loop."""
+    ring, at = rings
+    if cutlass.const_expr(not PROMOTE):
+        return lesson_13.multiply(tiled_mma, acc, shared, ring, begin, end), at
+    group = cute.arch.warp_idx() // 4
+    thr_mma = tiled_mma.get_slice(group * 128)
+    tCrA = tiled_mma.make_fragment_A(thr_mma.partition_A(shared.sA))  # (MMA, 1, MMA_K, stages)
+    tCrB = tiled_mma.make_fragment_B(thr_mma.partition_B(shared.sB))  # (MMA, PARTS, MMA_K, stages)
+    tCrB = cute.logical_divide(tCrB, (None, 1))
+    mine = tiled_mma.get_slice(cute.arch.thread_idx()[0])
+    partial = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, MMA_N)), Float32)
+
+    if cutlass.const_expr(EARLY):
+        if begin < end:
+            cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
+    for step in cutlass.range(begin, end, unroll=1):
+        if cutlass.const_expr(not EARLY):
+            cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
+        factors = None
+        for part in cutlass.range_constexpr(PARTS):
+            a, b = tCrA[None, None, None, ring.stage], tCrB[None, (None, part), None, ring.stage]
+            if cutlass.const_expr(TURNS):
+                cute.arch.barrier(barrier_id=1 + group, number_of_threads=256)
+            start_partial_sum(tiled_mma, partial, a, b)
+            if cutlass.const_expr(TURNS):
+                cute.arch.barrier_arrive(barrier_id=2 - group, number_of_threads=256)
+            if cutlass.const_expr(scales.by_block and part == 0):  # while the WGMMAs run
+                factors, at = take_scales(scales, at, mine)
+            if cutlass.const_expr(part == PARTS - 1):
+                ring = advance(ring, lesson_13.count_stages(shared))
+                if cutlass.const_expr(EARLY):
+                    if step + 1 < end:
+                        cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
+            warpgroup.wait_group(0)  # the other warpgroup's WGMMAs run from here on
+            if cutlass.const_expr(part == PARTS - 1):
+                release(shared.empty, ring.previous)
+            promote(
+                acc[None, 0, part],
+                partial,
+                factors[None, 0, part] if cutlass.const_expr(scales.by_block) else None,
+            )
+    return ring, at
+
+
+def apply_row_scales(
+    acc: cute.Tensor, scales: Scales, at: Ring, thr_mma: cute.ThrMma, swapped: bool = False
+) -> Ring:
+    """These are the same all along K, so they wait until the sum is complete."""
+    factors, at = take_scales(scales, at, thr_mma, swapped)
+    for i in range(cute.size(acc)):
+        acc[i] *= factors[i]
+    return at
+
+
+@cute.jit
+def consume(
+    tiled_mma: cute.TiledMma, output: Output, shared: lesson_13.Shared, scales: Scales,
+    schedule: Schedule, k_tiles: Int32,
+) -> None:  # fmt: skip
+    """Multiply and write the block's tiles."""
+    first, stride = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
+    output = output._replace(epilogue=replace(output.epilogue, alpha=Float32(1)))  # folds away
+    slots = shared.sC, shared.sD, shared.addend_full
+    writer = pieces.Writer(output, *slots, (TILE_M, TILE_N), MMA_WARPS)
+    acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, TILE_N)), Float32)
+    tCrD, defers = pieces.make_result(writer), DEFERS and lesson_13.can_defer(output)
+    ring, at, tiles_done = consumer_start(), consumer_start(), Int32(0)
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
+    let_next_kernel_start(DEPENDENT_LAUNCH)
+    if cutlass.const_expr(TURNS):
+        if cute.arch.warp_idx() >= 4:
+            cute.arch.barrier_arrive(barrier_id=1, number_of_threads=256)
+
+    for position in range(first, schedule.positions, stride):
+        tile, step = lesson_13.my_tile(schedule, position, output), Int32(0)
+        bias = pieces.prefetch_addend(writer, tile)
+        if cutlass.const_expr(PROMOTE):
+            acc.fill(0.0)
+        if cutlass.const_expr(defers):
+            if position > first:  # the last tile's result leaves, a piece for each k-tile
+                last_tile = lesson_13.my_tile(schedule, position - stride, output)
+                for piece in cutlass.range_constexpr(pieces.count_pieces(writer)):
+                    end = cutlass.min(step + 2, k_tiles)
+                    ring, at = multiply(tiled_mma, acc, shared, scales, (ring, at), step, end)
+                    pieces.store_result(writer, tCrD, last_tile, piece)
+                    step = end
+        ring, at = multiply(tiled_mma, acc, shared, scales, (ring, at), step, k_tiles)
+        if cutlass.const_expr(not PROMOTE):
+            warpgroup.wait_group(0)
+            release(shared.empty, ring.previous)
+        if cutlass.const_expr(not scales.by_block):
+            at = apply_row_scales(acc, scales, at, tiled_mma.get_slice(cute.arch.thread_idx()[0]))
+
+        if cutlass.const_expr(defers) and position + stride < schedule.positions:
+            for piece in cutlass.range_constexpr(pieces.count_pieces(writer)):
+                pieces.apply_epilogue(writer, acc, tCrD, bias, tile, piece, tiles_done)
+        else:
+            pieces.write_tile(writer, acc, tCrD, bias, tile, tiles_done)
+        tiles_done += 1
+    cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive TMA's reads
+
+
+@cute.kernel
+def kernel(
+    inputs: lesson_13.Inputs, tables: Tables, output: Output, tiled_mma: cute.TiledMma,
+    schedule: Schedule, k_tiles: Int32,
+) -> None:  # fmt: skip
+    warp_idx = cute.arch.warp_idx()
+    if warp_idx == 0:
+        prefetch_descriptors(*inputs, output.c, output.d)
+    shared = lesson_13.allocate(inputs, output)
+    piece_n = cute.size(
+        shared.sD, mode=[1]
+    )  # a tile steps back by pieces, so none spans two blocks
+    group_n, entries = (
+        (math.gcd(piece_n, MMA_N), 4) if tables.by_block else (1, 1)
+    )  # in lesson 13's last 3 KB
+    scales = allocate_scales((TILE_M, TILE_N), group_n, entries, MMA_WARPS)
+    lesson_13.init_barriers(shared)
+
+    if warp_idx >= MMA_WARPS:
+        cute.arch.setmaxregister_decrease(lesson_13.PRODUCER_REGISTERS)
+        if warp_idx == MMA_WARPS:
+            lesson_13.produce(inputs, output, shared, schedule, k_tiles)
+        elif warp_idx == MMA_WARPS + 1:
+            produce_scales(tables, scales, output, schedule, k_tiles, piece_n)
+    else:
+        cute.arch.setmaxregister_increase(lesson_13.CONSUMER_REGISTERS)
+        consume(tiled_mma, output, shared, scales, schedule, k_tiles)
+
+
+@cute.jit
+def launch(
+    mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
+    epilogue: Epilogue, stream: CUstream, cluster: Int32, band: Int32, sms: Int32,
+    mScaleA: cute.Tensor, mScaleB: cute.Tensor,
+) -> None:  # fmt: skip
+    tables = Tables(mScaleA, mScaleB)
+    require(PROMOTE or not tables.by_block, "block scales need PROMOTE, which is what applies them")
+    stages, piece_n, _ = lesson_13.divide_shared_memory(mC, mD)
+    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
+    multicast = cpasync.CopyBulkTensorTileG2SMulticastOp()
+    a = make_tma(load, mA, (TILE_M, TILE_K, stages))
+    b = make_tma(load, mB, (TILE_N, TILE_K, stages))
+    half_b = make_tma(multicast, mB, (TILE_N, TILE_K, stages), shares=2)
+    c = make_tma(load, mC, (16, piece_n)) if cutlass.const_expr(is_row_major(mC)) else None
+    d = make_tma(store, mD, (16, piece_n)) if cutlass.const_expr(is_row_major(mD)) else None
+    inputs, output = lesson_13.Inputs(a, b, half_b), Output(mC, mD, c, d, epilogue)
+    schedule = make_schedule(lesson_13.count_tiles(mD.shape, cluster), band // cluster)
+    k_tiles = cute.ceil_div(mA.shape[1], TILE_K)
+    tiled_mma = make_wgmma(mA, mB, MMA_N, warpgroups=MMA_WARPS // 4)
+    kernel(inputs, tables, output, tiled_mma, schedule, k_tiles).launch(
+        grid=[cluster, count_workers(schedule.positions, sms // cluster)],
+        block=[lesson_13.THREADS],
+        cluster=[cluster, 1, 1],
+        min_blocks_per_mp=1,  # which setmaxnreg needs
+        use_pdl=DEPENDENT_LAUNCH,
+        stream=stream,
+    )
+
+
+LESSON = Lesson(
+    idea="8-bit WGMMA, scales, and promotion to fp32",
+    builds_on="13-persistent",
+    targets=HOPPER,
+    dtypes=FP8_TYPES,
+    access=Access(a=ROW_MAJOR, b=ROW_MAJOR, c=ROW_MAJOR, d=ROW_MAJOR + ANY_STRIDES),
+    teaches=("UTMALDG", "QGMMA", "LDGSTS", "FFMA"),
+    run_time=("CLUSTER", "BAND", "SMS"),
+    precision=None if PROMOTE else FAST_ACCUM,
+    product="scaled",
+    roles=Roles(
+        load=[MMA_WARPS, MMA_WARPS + 1], multiply=range(MMA_WARPS), persistent=True,
+        defers_stores=DEFERS,
+    ),
+)  # fmt: skip
+
+if __name__ == "__main__":
+    from gemmladder.harness.script import main
+
+    main(__file__)

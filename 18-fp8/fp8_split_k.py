@@ -1,0 +1,202 @@
+"""Lesson 18 for a few rows: lesson 14's swapped operands and split K, with scales and promotion.
+
+The time is that of reading the weight, which FP8 halves. The tensor cores have time to spare, so
+this kernel always promotes. Each block scales its own part of the sum, so the exchange of sums, the
+slices and the epilogue are lesson 14's as they stand.
+"""
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, cute
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+from gemmladder.blocks.cluster import sync_cluster
+from gemmladder.blocks.launch import wait_for_previous_kernel
+from gemmladder.blocks.mma import make_wgmma, transposed
+from gemmladder.blocks.ring import advance, consumer_start, producer_start
+from gemmladder.blocks.slices import add_slices, no_epilogue
+from gemmladder.blocks.tma import make_tma, prefetch_descriptors
+from gemmladder.epilogue import Epilogue, is_row_major
+from gemmladder.kernels import split_k as lesson_14
+from gemmladder.kernels.fp8 import apply_row_scales, promote, start_partial_sum
+from gemmladder.kernels.scales import (
+    BLOCK,
+    Scales,
+    Tables,
+    allocate_scales,
+    finish_loads,
+    load_scales,
+    take_scales,
+)
+from gemmladder.lesson import (
+    ANY_STRIDES,
+    FP8_TYPES,
+    HOPPER,
+    ROW_MAJOR,
+    Access,
+    Lesson,
+    Roles,
+    require,
+)
+from gemmladder.loader import with_constants
+
+TILE_M = 16  # WGMMA's N
+TILE_N = 64  # WGMMA's M: one consumer warpgroup for every 64
+TILE_K = 256
+STAGES = 5
+DEPENDENT_LAUNCH = True
+PREFETCH_MB = 8  # of B, which the grid brings into L2 while the previous kernel ends
+LEAD = 3  # the next kernel may start when this many k-tiles are left to load
+SPLIT = 2  # blocks in a cluster
+SLICES = 1  # clusters for each tile
+
+lesson_14 = with_constants(
+    lesson_14, TILE_M=TILE_M, TILE_N=TILE_N, TILE_K=TILE_K, STAGES=STAGES, INPUT_BYTES=1,
+    DEPENDENT_LAUNCH=DEPENDENT_LAUNCH, PREFETCH_MB=PREFETCH_MB, LEAD=LEAD,
+    SPLIT=SPLIT, SLICES=SLICES,
+)  # fmt: skip
+
+MMA_WARPS = lesson_14.MMA_WARPS
+DEPTH = TILE_K // BLOCK  # the partial sums of a k-tile
+
+require(TILE_K % BLOCK == 0, "TILE_K must be 128 or 256: whole blocks of scales")
+require(
+    (1 + DEPTH) * TILE_M // 2 <= 192, "the sums do not fit in the registers: use a smaller tile"
+)
+
+
+@cute.jit
+def produce_scales(tables: Tables, scales: Scales, work: lesson_14.Work) -> None:
+    """Load the scales of the block's k-tiles. One warp runs this."""
+    corner = work.tile_m * TILE_M, work.tile_n * TILE_N - 16 * work.strips_back
+    at = producer_start()
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)
+    for i in cutlass.range(DEPTH * work.steps if scales.by_block else 1, unroll=1):
+        k_tile = work.part + i // DEPTH * work.parts
+        at = load_scales(tables, scales, at, corner, DEPTH * k_tile + i % DEPTH)
+    finish_loads()
+
+
+@cute.jit
+def multiply(
+    tiled_mma: cute.TiledMma, shared: lesson_14.Shared, scales: Scales, steps: Int32
+) -> cute.Tensor:
+    """The main loop. Returns this thread's part of the scaled B A^T, over the block's part of K."""
+    thr_mma = tiled_mma.get_slice(cute.arch.warp_idx() // 4 * 128)
+    tCrB = tiled_mma.make_fragment_A(thr_mma.partition_A(shared.sB))  # (MMA, 1, MMA_K, STAGES)
+    tCrA = tiled_mma.make_fragment_B(thr_mma.partition_B(shared.sA))
+    tCrB, tCrA = (cute.logical_divide(x, (None, None, BLOCK // 32)) for x in (tCrB, tCrA))
+    mine = tiled_mma.get_slice(cute.arch.thread_idx()[0])
+    acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_N, TILE_M)), Float32)
+    partials = [cute.make_rmem_tensor(acc.shape, Float32) for _ in range(DEPTH)]
+    acc.fill(0.0)
+    ring, at = consumer_start(), consumer_start()
+
+    for _ in cutlass.range(steps, unroll=1):
+        cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
+        for i in cutlass.range_constexpr(DEPTH):
+            block = (None, None, (None, i), ring.stage)
+            start_partial_sum(tiled_mma, partials[i], tCrB[block], tCrA[block])
+        for i in cutlass.range_constexpr(DEPTH):
+            factors = None
+            if cutlass.const_expr(scales.by_block):
+                factors, at = take_scales(scales, at, mine, swapped=True)
+            warpgroup.wait_group(DEPTH - 1 - i)
+            if cutlass.const_expr(i == DEPTH - 1):
+                with cute.arch.elect_one():
+                    cute.arch.mbarrier_arrive(shared.empty + ring.stage)
+            promote(acc, partials[i], factors)
+        ring = advance(ring, STAGES)
+    if cutlass.const_expr(not scales.by_block):
+        apply_row_scales(acc, scales, at, mine, swapped=True)
+    return acc
+
+
+@cute.kernel
+def kernel(
+    inputs: lesson_14.Inputs, tables: Tables, d: cpasync.TmaInfo | None,
+    mCt: cute.Tensor | None, mDt: cute.Tensor, tiled_mma: cute.TiledMma, epilogue: Epilogue,
+    split: Int32, slices: Int32,
+) -> None:  # fmt: skip
+    warp_idx = cute.arch.warp_idx()
+    if warp_idx == MMA_WARPS:
+        prefetch_descriptors(*inputs, d)
+    n, m, batches = mDt.shape
+    work = lesson_14.find_work((m, n, batches), inputs.a.tma_tensor.shape[1], split, slices)
+    shared = lesson_14.allocate(inputs.a, inputs.b)
+    group_n, entries = (16, DEPTH * STAGES) if tables.by_block else (1, 1)  # a group is a strip
+    scales = allocate_scales((TILE_M, TILE_N), group_n, entries, MMA_WARPS)
+    lesson_14.init_barriers(shared)
+
+    if warp_idx == MMA_WARPS:
+        lesson_14.produce(inputs, shared, work)
+        sync_cluster()
+    elif warp_idx == MMA_WARPS + 1:
+        produce_scales(tables, scales, work)
+        sync_cluster()
+    else:
+        wait_for_previous_kernel(DEPENDENT_LAUNCH)
+        acc = multiply(tiled_mma, shared, scales, work.steps)
+        sync_cluster()
+        owner = warp_idx % split
+        if owner == cute.arch.block_idx_in_cluster():
+            lesson_14.write_strip(acc, mCt, mDt, d, shared, work, split, epilogue)
+        else:
+            lesson_14.send_sums(acc, shared, owner, split)
+
+
+@cute.jit
+def launch_product(
+    mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor, tables: Tables,
+    epilogue: Epilogue, stream: CUstream, split: Int32, slices: Int32,
+) -> None:  # fmt: skip
+    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
+    a = make_tma(load, mA, (TILE_M, TILE_K, STAGES))
+    b = make_tma(load, mB, (TILE_N, TILE_K, STAGES))
+    box_a = make_tma(load, mA, (lesson_14.BOX_M, lesson_14.BOX_K))
+    mCt, mDt = transposed(mC), transposed(mD)
+    tiled_mma = make_wgmma(mB, mA, TILE_M, warpgroups=TILE_N // 64)
+    d = make_tma(store, mDt, (16, TILE_M)) if cutlass.const_expr(is_row_major(mD)) else None
+    kernel(
+        lesson_14.Inputs(a, b, box_a), tables, d, mCt, mDt, tiled_mma, epilogue, split, slices
+    ).launch(
+        grid=[cute.size(lesson_14.count_tiles(mD.shape)) * split],
+        block=[32 * (MMA_WARPS + 2)],
+        cluster=[split, 1, 1],
+        preferred_smem_carveout=100,  # room for the next kernel to start beside this one
+        use_pdl=DEPENDENT_LAUNCH,
+        stream=stream,
+    )
+
+
+@cute.jit
+def launch(
+    mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
+    epilogue: Epilogue, stream: CUstream, split: Int32, slices: Int32,
+    mScaleA: cute.Tensor, mScaleB: cute.Tensor, mWorkspace: cute.Tensor | None = None,
+) -> None:  # fmt: skip
+    tables = Tables(mScaleA, mScaleB)
+    if cutlass.const_expr(mWorkspace is None):
+        launch_product(mA, mB, mC, mD, tables, epilogue, stream, split, slices)
+    else:
+        launch_product(mA, mB, None, mWorkspace, tables, no_epilogue(), stream, split, slices)
+        add_slices(mWorkspace, mC, mD, epilogue, stream, slices, DEPENDENT_LAUNCH)
+
+
+LESSON = Lesson(
+    idea="FP8 for a few rows",
+    builds_on="14-split-k",
+    targets=HOPPER,
+    dtypes=FP8_TYPES,
+    access=Access(a=ROW_MAJOR, b=ROW_MAJOR, d=ROW_MAJOR + ANY_STRIDES),
+    teaches=("UTMALDG", "QGMMA", "LDGSTS", "STAS"),
+    run_time=("SPLIT", "SLICES"),
+    mnk=(16, 8192, 4096),
+    product="scaled",
+    roles=Roles(load=[MMA_WARPS, MMA_WARPS + 1], multiply=range(MMA_WARPS), split=SPLIT),
+)
+
+if __name__ == "__main__":
+    from gemmladder.harness.script import main
+
+    main(__file__)
