@@ -139,6 +139,13 @@ class Inputs(NamedTuple):
     half_b: cpasync.TmaInfo  # the same matrix, in half tiles that are multicast
 
 
+def make_inputs(mA: cute.Tensor, mB: cute.Tensor, stages: int) -> Inputs:
+    load, multicast = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileG2SMulticastOp()
+    a = make_tma(load, mA, (TILE_M, TILE_K, stages))
+    b = make_tma(load, mB, (TILE_N, TILE_K, stages))
+    return Inputs(a, b, make_tma(multicast, mB, (TILE_N, TILE_K, stages), shares=2))
+
+
 def divide_shared_memory(mC: cute.Tensor | None, mD: cute.Tensor) -> budget.Buffers:
     """How many stages and slots fit, which depends on the types of C and D."""
     c_bytes, d_bytes = element_bytes(*staged_inputs(mC).values()), element_bytes(mD)
@@ -345,11 +352,7 @@ def launch(
     epilogue: Epilogue, stream: CUstream, cluster: Int32, band: Int32, sms: Int32,
 ) -> None:  # fmt: skip
     stages, piece_n, _ = divide_shared_memory(mC, mD)
-    load, multicast = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileG2SMulticastOp()
-    a = make_tma(load, mA, (TILE_M, TILE_K, stages))
-    b = make_tma(load, mB, (TILE_N, TILE_K, stages))
-    half_b = make_tma(multicast, mB, (TILE_N, TILE_K, stages), shares=2)
-    inputs, output = Inputs(a, b, half_b), make_output(mC, mD, piece_n, epilogue)
+    inputs, output = make_inputs(mA, mB, stages), make_output(mC, mD, piece_n, epilogue)
     schedule = make_schedule(count_tiles(mD.shape, cluster), band // cluster)
     workers = count_workers(schedule.positions, sms // cluster)
     k_tiles = cute.ceil_div(mA.shape[1], TILE_K)

@@ -384,19 +384,26 @@ def kernel(
             send_sums(acc, shared, owner, split)
 
 
+def describe(
+    mA: cute.Tensor, mB: cute.Tensor, mD: cute.Tensor
+) -> tuple[Inputs, cpasync.TmaInfo | None]:
+    """The inputs for TMA, and D^T if its rows are aligned."""
+    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
+    a = make_tma(load, mA, (TILE_M, TILE_K, STAGES))
+    b = make_tma(load, mB, (TILE_N, TILE_K, STAGES))
+    box_a = make_tma(load, mA, (BOX_M, BOX_K)) if is_row_major(mA) else None
+    d = make_tma(store, transposed(mD), (16, TILE_M)) if is_row_major(mD) else None
+    return Inputs(a, b, box_a), d
+
+
 @cute.jit
 def launch_product(
     mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
     epilogue: Epilogue, stream: CUstream, split: Int32, slices: Int32,
 ) -> None:  # fmt: skip
-    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
-    a = make_tma(load, mA, (TILE_M, TILE_K, STAGES))
-    b = make_tma(load, mB, (TILE_N, TILE_K, STAGES))
-    box_a = make_tma(load, mA, (BOX_M, BOX_K)) if cutlass.const_expr(is_row_major(mA)) else None
-    mCt, mDt = transposed(mC), transposed(mD)
+    inputs, d = describe(mA, mB, mD)
     tiled_mma = make_wgmma(mB, mA, TILE_M, warpgroups=TILE_N // 64)
-    d = make_tma(store, mDt, (16, TILE_M)) if cutlass.const_expr(is_row_major(mD)) else None
-    kernel(Inputs(a, b, box_a), d, mCt, mDt, tiled_mma, epilogue, split, slices).launch(
+    kernel(inputs, d, transposed(mC), transposed(mD), tiled_mma, epilogue, split, slices).launch(
         grid=[cute.size(count_tiles(mD.shape)) * split],
         block=[THREADS],
         cluster=[split, 1, 1],

@@ -19,13 +19,13 @@ from dataclasses import replace
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
-from cutlass.cute.nvgpu import cpasync, warpgroup
+from cutlass.cute.nvgpu import warpgroup
 
 from gemmladder.blocks.launch import let_next_kernel_start, wait_for_previous_kernel
 from gemmladder.blocks.mma import make_wgmma
 from gemmladder.blocks.ring import Ring, advance, consumer_start, producer_start, release
-from gemmladder.blocks.tma import make_tma, prefetch_descriptors
-from gemmladder.epilogue import Epilogue, is_row_major
+from gemmladder.blocks.tma import prefetch_descriptors
+from gemmladder.epilogue import Epilogue
 from gemmladder.kernels import persistent as lesson_13
 from gemmladder.kernels import pieces
 from gemmladder.kernels.pieces import Output
@@ -113,8 +113,8 @@ def start_partial_sum(
 def promote(acc: cute.Tensor, partial: cute.Tensor, factors: cute.Tensor | None) -> None:
     """acc += partial * factors: one instruction for each value, with or without block scales.
 
-    It is written in PTX, which the compiler leaves in its place. A plain `+=` may be moved below the
-    next WGMMA, and then two partial sums need registers at once.
+    It is written in PTX, which the compiler leaves in its place. A plain `+=` may be moved below
+    the next WGMMA, and then two partial sums need registers at once.
     """
     ptx = "fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2};"
     for i in range(cute.size(acc)):
@@ -236,7 +236,7 @@ def kernel(
 ) -> None:  # fmt: skip
     warp_idx = cute.arch.warp_idx()
     if warp_idx == 0:
-        prefetch_descriptors(*inputs, output.c, output.d)
+        prefetch_descriptors(*inputs, *pieces.each(output.c), *pieces.each(output.d))
     shared = lesson_13.allocate(inputs, output)
     piece_n = cute.size(
         shared.sD, mode=[1]
@@ -267,14 +267,8 @@ def launch(
     tables = Tables(mScaleA, mScaleB)
     require(PROMOTE or not tables.by_block, "block scales need PROMOTE, which is what applies them")
     stages, piece_n, _ = lesson_13.divide_shared_memory(mC, mD)
-    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
-    multicast = cpasync.CopyBulkTensorTileG2SMulticastOp()
-    a = make_tma(load, mA, (TILE_M, TILE_K, stages))
-    b = make_tma(load, mB, (TILE_N, TILE_K, stages))
-    half_b = make_tma(multicast, mB, (TILE_N, TILE_K, stages), shares=2)
-    c = make_tma(load, mC, (16, piece_n)) if cutlass.const_expr(is_row_major(mC)) else None
-    d = make_tma(store, mD, (16, piece_n)) if cutlass.const_expr(is_row_major(mD)) else None
-    inputs, output = lesson_13.Inputs(a, b, half_b), Output(mC, mD, c, d, epilogue)
+    inputs = lesson_13.make_inputs(mA, mB, stages)
+    output = pieces.make_output(mC, mD, piece_n, epilogue)
     schedule = make_schedule(lesson_13.count_tiles(mD.shape, cluster), band // cluster)
     k_tiles = cute.ceil_div(mA.shape[1], TILE_K)
     tiled_mma = make_wgmma(mA, mB, MMA_N, warpgroups=MMA_WARPS // 4)

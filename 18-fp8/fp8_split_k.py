@@ -15,8 +15,8 @@ from gemmladder.blocks.launch import wait_for_previous_kernel
 from gemmladder.blocks.mma import make_wgmma, transposed
 from gemmladder.blocks.ring import advance, consumer_start, producer_start
 from gemmladder.blocks.slices import add_slices, no_epilogue
-from gemmladder.blocks.tma import make_tma, prefetch_descriptors
-from gemmladder.epilogue import Epilogue, is_row_major
+from gemmladder.blocks.tma import prefetch_descriptors
+from gemmladder.epilogue import Epilogue
 from gemmladder.kernels import split_k as lesson_14
 from gemmladder.kernels.fp8 import apply_row_scales, promote, start_partial_sum
 from gemmladder.kernels.scales import (
@@ -150,16 +150,10 @@ def launch_product(
     mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor, tables: Tables,
     epilogue: Epilogue, stream: CUstream, split: Int32, slices: Int32,
 ) -> None:  # fmt: skip
-    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
-    a = make_tma(load, mA, (TILE_M, TILE_K, STAGES))
-    b = make_tma(load, mB, (TILE_N, TILE_K, STAGES))
-    box_a = make_tma(load, mA, (lesson_14.BOX_M, lesson_14.BOX_K))
+    inputs, d = lesson_14.describe(mA, mB, mD)
     mCt, mDt = transposed(mC), transposed(mD)
     tiled_mma = make_wgmma(mB, mA, TILE_M, warpgroups=TILE_N // 64)
-    d = make_tma(store, mDt, (16, TILE_M)) if cutlass.const_expr(is_row_major(mD)) else None
-    kernel(
-        lesson_14.Inputs(a, b, box_a), tables, d, mCt, mDt, tiled_mma, epilogue, split, slices
-    ).launch(
+    kernel(inputs, tables, d, mCt, mDt, tiled_mma, epilogue, split, slices).launch(
         grid=[cute.size(lesson_14.count_tiles(mD.shape)) * split],
         block=[32 * (MMA_WARPS + 2)],
         cluster=[split, 1, 1],

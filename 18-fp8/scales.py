@@ -2,7 +2,7 @@
 
 Scales may have any strides, so TMA cannot describe them. And a consumer has neither the registers
 for their addresses nor the time to wait for global memory. So a spare warp copies them to shared
-memory with `cp.async`, 4 bytes at a time, and each lane's copies report to an mbarrier as they land.
+memory with `cp.async`, 4 bytes at a time, and each lane's copies report to an mbarrier.
 
 An entry of the ring holds a scale for each row of a tile, and one for each group of its columns.
 Block scales take an entry for every 128 of K. Row scales take one for the whole tile.
@@ -30,7 +30,7 @@ class Tables(NamedTuple):
 
     @property
     def by_block(self) -> bool:
-        """Row scales are the same all along K, and their type says so: that stride is a static 0."""
+        """Row scales are the same all along K, and their type says so with a static stride."""
         return not cute.is_static(self.mScaleA.stride[1])
 
 

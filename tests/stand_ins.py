@@ -96,6 +96,9 @@ def _run(variant, launched, table, alpha, beta, stream, *addresses):
     if b is None:  # the kernel that repacks
         d.copy_(_fitted(a[: len(d)], *d.shape[1:]))
         return
+    if "scale_a" in tensors:
+        by_block = all(slot.form != Form.VECTOR for slot in variant.slots)
+        a, b = _scaled(a, tensors["scale_a"], 1), _scaled(b, tensors["scale_b"], 128**by_block)
     a, b = _fitted(a, d.shape[1], a.shape[2]), _fitted(b, d.shape[2], a.shape[2])
     addends = [_repeated(x, d) for name, x in tensors.items() if problem.is_addend(name)]
     with mock.patch.object(enable._switch, "usage", enable.Usage()):  # it is no call of the user's
@@ -111,6 +114,13 @@ def _run(variant, launched, table, alpha, beta, stream, *addresses):
     outs = [d, *(x for name, x in tensors.items() if problem.is_further_result(name))]
     for out, result in zip(outs, results, strict=False):
         out.copy_(result.expand(d.shape)[:, : out.shape[1], : out.shape[2]])
+
+
+def _scaled(values, scales, height):
+    """A scale stands for `height` rows and 128 of K, or all of K if there is only one."""
+    rows = torch.arange(values.shape[1]) // height
+    columns = (torch.arange(values.shape[2]) // 128).clamp(max=scales.shape[2] - 1)
+    return values.double() * scales[:, rows][:, :, columns]
 
 
 def _repeated(c, d):

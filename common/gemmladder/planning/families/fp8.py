@@ -25,7 +25,7 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 
 
 def in_16_bits(problem: Problem) -> Problem:
-    """The dense product with half the K, which moves the same bytes in the same tensor-core time."""
+    """The dense product with half the K, which has the same bytes and tensor-core time."""
     operands = {name: x for name, x in problem.operands.items() if name in "cd"}
     k = max(-(-problem.mnkl[2] // 2), 1)
     for name in "ab":
