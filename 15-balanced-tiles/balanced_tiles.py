@@ -86,6 +86,7 @@ SMS = 132  # the library passes the GPU's own count
 MMA_WARPS = TILE_N // 16
 THREADS = 32 * MMA_WARPS + 128
 DEPTH = TILE_K // LINE  # a stage has a layer for every 64 of K: W's tile, and then X's
+K_BLOCKS = LINE // 16  # the WGMMAs for a layer
 W_BYTES = TILE_N * LINE_BYTES
 DEFERS = DEFER_STORES and TILE_N <= 128
 HEIGHTS = range(UNIT, TILE_M + 1, UNIT)
@@ -218,7 +219,7 @@ def issue_wgmmas(
         sW, sX = view(w, TILE_N, op.a_major_mode), view(w + W_BYTES, TILE_M, op.b_major_mode)
         tCrW = wgmma.make_fragment_A(thr_mma.partition_A(sW))  # (MMA, 1, MMA_K)
         tCrX = wgmma.make_fragment_B(thr_mma.partition_B(sX))  # (MMA, 1, MMA_K)
-        for k_block in range(LINE // 16):
+        for k_block in range(K_BLOCKS):
             cute.gemm(mma, acc, tCrW[None, None, k_block], tCrX[None, None, k_block], acc)
             mma.set(warpgroup.Field.ACCUMULATE, True)
 

@@ -47,17 +47,21 @@ def describe(mX: cute.Tensor, rows: Int32, blocks: Int32) -> tuple[TensorMap, Bo
         None if k_major else lines // LINE,
         lines * LINE_BYTES,
     )
-    order = [1, 0, 2] if k_major else [0, 1, 2]  # TMA takes the contiguous mode first
-    descriptor = tensor_map.create_tensor_map_tiled(
+    return make_descriptor(mX, box.lines), box
+
+
+def make_descriptor(mX: cute.Tensor, lines: Int32) -> TensorMap:
+    """For copies of this many lines."""
+    order = [1, 0, 2] if is_row_major(mX) else [0, 1, 2]  # TMA takes the contiguous mode first
+    return tensor_map.create_tensor_map_tiled(
         mX.iterator.toint(),
         mX.element_type,
         global_dims=[mX.shape[mode] for mode in order],
         global_strides=[mX.stride[mode] // 8 for mode in order[1:]],  # in units of 16 bytes
-        box_dims=[LINE, box.lines, 1],
+        box_dims=[LINE, lines, 1],
         swizzle=tensor_map.TensorMapSwizzle.s128b,
         l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
     )
-    return descriptor, box
 
 
 @cute.jit

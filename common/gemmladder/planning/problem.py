@@ -130,7 +130,9 @@ class Problem(NamedTuple):
                 rows, down = m * batch, deep if m == 1 else down
             return x._replace(shape=(rows, columns, 1), strides=(down, across, 0))
 
-        if batch <= 1 or m * batch > MAX_EXTENT or not all(map(folds, self.operands.values())):
+        if batch <= 1 or m * batch > MAX_EXTENT or self.product == "grouped":
+            return self
+        if not all(map(folds, self.operands.values())):
             return self
         return self._replace(operands={name: fold(x) for name, x in self.operands.items()})
 
