@@ -1,14 +1,15 @@
 """Convert a Llama-shaped model, check it against stock PyTorch, and time both.
 
 The layers have the sizes of Llama 3 8B and random weights, so nothing is downloaded.
-Needs `pip install transformers`.
+With --fp8 it is converted by `to_fp8`, and stock stays in bf16. Needs `pip install transformers`.
 """
 
+import argparse
 import copy
 import functools
 
 import torch
-from side_by_side import Comparison
+from side_by_side import Comparison, difference
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, LlamaConfig, PretrainedConfig, StaticCache
 
@@ -24,6 +25,9 @@ CONFIG = LlamaConfig(
 )
 TOKENS = 2048  # in a prefill, and in a training step
 CONTEXT = 128  # the tokens that a decoding step attends to, its own included
+RECIPES = {"row": "row", "block": (128, 128), "tensor": "tensor"}
+FP8_LAYER_LIMIT = 0.005  # against the same roundings in torch: about one step of bf16
+FP8_LOGITS_LIMIT = 0.3  # against bf16: each layer is off by about 4%, and those add up
 
 
 def random_tokens(batch: int, length: int) -> Tensor:
@@ -69,19 +73,51 @@ def compare(comparison: Comparison, stock: nn.Module, ours: nn.Module, prompt: i
     tokens, targets = random_tokens(1, TOKENS), random_tokens(1, TOKENS)
     forward = functools.partial(logits_of, tokens)
     limit = comparison.check_logits_and_gradients(stock, ours, forward, targets)
-    with torch.no_grad():
-        prefills = [functools.partial(logits_of, tokens[:, :prompt], it) for it in (stock, ours)]
-        comparison.time(f"prefill, {prompt} tokens", *prefills)
-        for batch in (1, 16):
-            decoder = Decoder(stock, batch)
-            steps = [functools.partial(decoder.step, model) for model in (stock, ours)]
-            comparison.decode(f"graphed decode, batch {batch}", *steps, limit)
+    time_inference(comparison, stock, ours, tokens[:, :prompt], limit)
     comparison.train(f"training step, {TOKENS} tokens", stock, ours, forward, targets)
 
 
+@torch.no_grad()
+def time_inference(
+    comparison: Comparison, stock: nn.Module, ours: nn.Module, prompt: Tensor, limit: float
+) -> None:
+    prefills = [functools.partial(logits_of, prompt, it) for it in (stock, ours)]
+    comparison.time(f"prefill, {prompt.numel()} tokens", *prefills)
+    for batch in (1, 16):
+        decoder = Decoder(stock, batch)
+        steps = [functools.partial(decoder.step, model) for model in (stock, ours)]
+        comparison.decode(f"graphed decode, batch {batch}", *steps, limit)
+
+
+@torch.no_grad()
+def compare_fp8(comparison: Comparison, stock: nn.Module, ours: nn.Module) -> None:
+    """FP8's own error would hide a kernel's, so each layer is also held to torch's imitation."""
+    tokens, gaps = random_tokens(1, TOKENS), []
+
+    def check(layer: gemmladder.Fp8Linear, inputs: tuple[Tensor], result: Tensor) -> None:
+        gaps.append(difference([result[0]], [layer.by_torch(inputs[0][0], torch.float32)]))
+
+    layers = [it for it in ours.modules() if isinstance(it, gemmladder.Fp8Linear)]
+    hooks = [layer.register_forward_hook(check) for layer in layers]
+    logits_of(tokens[:, :16], ours)
+    gap = difference([logits_of(tokens, ours)], [logits_of(tokens, stock)])
+    for hook in hooks:
+        hook.remove()
+    worst = float(torch.tensor(gaps).max())
+    comparison.record("worst layer, ours against its imitation", worst, FP8_LAYER_LIMIT)
+    comparison.record("logits, ours against stock", gap, FP8_LOGITS_LIMIT)
+    time_inference(comparison, stock, ours, tokens, FP8_LOGITS_LIMIT)
+
+
 def main() -> None:
-    comparison, stock = Comparison(__doc__), build()
-    compare(comparison, stock, gemmladder.convert(copy.deepcopy(stock)), TOKENS)
+    options = argparse.ArgumentParser(add_help=False)
+    options.add_argument("--fp8", nargs="+", choices=RECIPES, help="what shares a scale")
+    comparison, stock = Comparison(__doc__, options), build()
+    for name in comparison.arguments.fp8 or ():
+        comparison.prefix = f"{name} scales: "
+        compare_fp8(comparison, stock, gemmladder.to_fp8(copy.deepcopy(stock), block=RECIPES[name]))
+    if not comparison.arguments.fp8:
+        compare(comparison, stock, gemmladder.convert(copy.deepcopy(stock)), TOKENS)
     comparison.finish()
 
 

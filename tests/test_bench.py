@@ -36,7 +36,7 @@ def bench(command, tmp_path):
 
 
 def test_packaged_shapes_cover_every_group():
-    counts = Counter(shape.group for shape in shapes.packaged())
+    counts = Counter(shape.group for shape in shapes.packaged() if shape.case.product == "dense")
     assert counts == {
         "large": 6, "mid": 7, "decode": 6, "thin": 4, "unaligned": 3,
         "fused": 3, "fp32": 3, "tf32": 3, "host": 1,

@@ -54,7 +54,7 @@ def outcome(call):
             it = call()
             values = it.double().nan_to_num(0.125).tolist()
             seen = it.shape, it.stride(), it.dtype, it._version, values
-        except (RuntimeError, IndexError, TypeError) as error:
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:
             seen = type(error), str(error).splitlines()[0]
     return seen, [str(warning.message) for warning in caught]
 

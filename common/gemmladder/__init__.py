@@ -7,12 +7,14 @@ from gemmladder.operations.quantize.op import quantize
 from gemmladder.operations.scaled.op import explain_scaled, scaled_gemm
 from gemmladder.planning.plan import Plan
 from gemmladder.pytorch.enable import disable, enable, usage
+from gemmladder.pytorch.fp8_layers import Fp8Linear, to_fp8
 from gemmladder.pytorch.layers import Linear, convert, linear, revert
 
 __all__ = [
     "ArgumentError",
     "ConfigError",
     "DeviceError",
+    "Fp8Linear",
     "GemmladderError",
     "Linear",
     "Plan",
@@ -27,5 +29,6 @@ __all__ = [
     "quantize",
     "revert",
     "scaled_gemm",
+    "to_fp8",
     "usage",
 ]

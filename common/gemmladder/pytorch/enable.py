@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from gemmladder.operations.arguments import check_flag
-from gemmladder.pytorch import aten, private
+from gemmladder.pytorch import aten, aten_scaled, private
 
 BACKEND = "CUDA"
 
@@ -107,7 +107,7 @@ def _replace_kernels() -> torch.library.Library:
         return library
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for overload, ours in aten.OPERATORS.items():
+        for overload, ours in (aten.OPERATORS | aten_scaled.OPERATORS).items():
             kernel = _kernel(overload, ours)
             library.impl(overload, kernel, BACKEND, with_keyset=True, allow_override=True)
     return library

@@ -1,0 +1,222 @@
+"""`to_fp8()`, and the layer that it makes: FP8 weights, and inputs rounded at each call."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gemmladder.activations import ACTIVATIONS
+from gemmladder.errors import ArgumentError, DeviceError
+from gemmladder.operations import no_gradient
+from gemmladder.operations.arguments import dtype_name
+from gemmladder.operations.quantize import checks, reference
+from gemmladder.operations.quantize.op import quantize
+from gemmladder.operations.scaled.op import scaled_gemm
+from gemmladder.planning.quantization import Block
+from gemmladder.pytorch import modes, survey
+from gemmladder.pytorch.layers import Linear, Model
+from gemmladder.runtime import gpu
+
+_BITS = {checks.VALUES: torch.uint8, torch.float32: torch.int32}
+_PLAIN = (nn.Linear, Linear)
+_BYPASSED = "in eval, TransformerEncoderLayer reads its layers' weights itself"
+
+
+class Fp8Linear(nn.Module):
+    """What `to_fp8` makes of an `nn.Linear`. Its tensors are named as in DeepSeek-V3's checkpoints.
+
+    It is no subclass of `nn.Linear`, so that nothing takes `weight` without its scales.
+    """
+
+    in_features: int
+    out_features: int
+    block: Block  # of the weight
+    weight: Tensor
+    weight_scale_inv: Tensor  # whatever its name suggests, it multiplies
+    bias: Tensor | None
+    activation: str | None = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype not in modes.FLOATS or input.shape[-1:] != (self.in_features,):
+            raise ArgumentError(
+                f"this FP8 layer takes (..., {self.in_features}) in float16, bfloat16 or float32, "
+                f"not {tuple(input.shape)} in {dtype_name(input.dtype)}"
+            )
+        x, dtype = input.flatten(0, -2) if input.ndim > 1 else input[None], modes.cast_type(input)
+        result = None
+        if modes.is_on_gpu(x) or x.is_meta:
+            try:  # noqa: SIM105, since `suppress` costs the host a microsecond
+                result = self.by_kernels(x, dtype)
+            except DeviceError:
+                pass  # `to_fp8` has warned of it
+        if result is None:
+            result = self.by_torch(x, dtype)
+        return result if input.ndim == 2 else result.view(*input.shape[:-1], self.out_features)
+
+    @property
+    def input_block(self) -> Block:
+        return (1, 128) if self.block == (128, 128) else self.block
+
+    def by_kernels(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        values, scales = quantize(x, self.input_block)
+        bias = self.bias
+        if bias is not None and bias.dtype != dtype:
+            bias = bias.float()
+        return scaled_gemm(
+            values, self.weight.T, scales, self.weight_scale_inv.T, bias,
+            activation=self.activation, out_dtype=dtype,
+        )  # fmt: skip
+
+    def by_torch(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """The same roundings around a product in fp32, for a device with no FP8 kernel."""
+        rounded = reference.dequantize(*reference.quantize(x, self.input_block), self.input_block)
+        weight = reference.dequantize(self.weight, self.weight_scale_inv, self.block)
+        bias = None if self.bias is None else self.bias.detach().float()
+        with torch.autocast(x.device.type, enabled=False):
+            result = functional.linear(rounded, weight, bias)
+        if self.activation:
+            result = ACTIVATIONS[self.activation].forward(result)
+        if modes.needs_gradient(x):
+            result = no_gradient.Attach.apply(result, x, "Fp8Linear")
+        return result.to(dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`.half()` and `.to(dtype)` leave integers alone, so they are shown only the bits."""
+
+        def keeping_type(x: Tensor) -> Tensor:
+            if x is not self.weight and x is not self.weight_scale_inv:
+                return fn(x)
+            bits = fn(x.view(_BITS[x.dtype]))
+            return bits.view(x.dtype) if bits.dtype == _BITS[x.dtype] else x.to(bits.device)
+
+        return super()._apply(keeping_type, recurse)  # type: ignore[no-untyped-call,no-any-return]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Values and scales load together. torch would cast a weight, and keep the old scales."""
+        of_weight, of_scales = prefix + "weight", prefix + "weight_scale_inv"
+        weight, scales, errors = state.get(of_weight), state.get(of_scales), rest[-1]
+        if isinstance(weight, Tensor) and weight.shape == self.weight.shape:
+            wanted = tuple(self.weight_scale_inv.shape)
+            if scales is None and weight.is_floating_point() and weight.itemsize > 1:
+                weight, scales = _quantize_weight(weight, self.block)
+            if scales is None:
+                errors.append(f"{of_weight} is {weight.dtype}, but has no weight_scale_inv")
+                return
+            if scales.shape != wanted:
+                errors.append(
+                    f"{of_weight} has scales of shape {tuple(scales.shape)}, but "
+                    f"block={self.block!r} needs {wanted}: give to_fp8 the checkpoint's block"
+                )
+                return
+            state[of_weight], state[of_scales] = weight.to(checks.VALUES), scales.float()
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`pickle` can write an FP8 tensor but not read it back, so it too is given the bits."""
+        state: dict[str, Any] = super().__getstate__()
+        bits = {"weight": self.weight.detach().view(torch.uint8)}
+        return state | {"_parameters": state["_parameters"] | bits}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.weight = nn.Parameter(self.weight.view(checks.VALUES), requires_grad=False)
+
+    def extra_repr(self) -> str:
+        names = ("in_features", "out_features", "block", *["activation"] * bool(self.activation))
+        settings = [f"{name}={getattr(self, name)!r}" for name in names]
+        return ", ".join([*settings, f"bias={self.bias is not None}"])
+
+
+def to_fp8(
+    model: Model, *, block: Block = "row", filter: Callable[[nn.Module, str], bool] | None = None
+) -> Model:
+    """Round the weight of every `nn.Linear` in `model` to FP8, in place, and return `model`.
+
+    The layers are then for inference only. One warning names those that are left as they were.
+
+    Args:
+        block: what shares a scale: "row", "tensor", or (128, 128) of a weight with (1, 128) of an
+            input. Either pair names that last recipe.
+        filter: is given each layer and its qualified name, and says whether to convert it.
+    """
+    block = checks.block_of(block)
+    block = (128, 128) if block == (1, 128) else block
+    modules = survey.chosen_modules(model, filter)
+    left = _left(survey.modules_of(model), modules, block)
+    sharing = defaultdict(list)
+    for name, module in modules.items():
+        if type(module) in _PLAIN and name not in left:
+            sharing[id(module.weight)].append(module)
+    for layers in sharing.values():
+        _convert(layers, block)
+
+    concerns = survey.unreached(left.items())
+    devices = {it[0].weight.device for it in sharing.values() if modes.is_on_gpu(it[0].weight)}
+    if any(map(gpu.why_torch_is_preferred, devices)):
+        concerns.append("The FP8 kernels need Hopper, so on this GPU torch imitates them, slowly.")
+    if concerns:
+        warnings.warn("gemmladder.to_fp8: " + " ".join(concerns), stacklevel=2)
+    return model
+
+
+def _left(
+    every: Mapping[str, nn.Module], chosen: Mapping[str, nn.Module], block: Block
+) -> dict[str, str]:
+    """The chosen modules with a weight that stays as it is, each with the reason."""
+    encoders = (it for it in every.values() if isinstance(it, nn.TransformerEncoderLayer))
+    bypassed = {layer for it in encoders for layer in (it.linear1, it.linear2)}
+    reasons = {
+        name: _BYPASSED if module in bypassed else _why_left(module, block)
+        for name, module in chosen.items()
+    }
+    plain = [
+        name for name, module in chosen.items() if type(module) in _PLAIN and not reasons[name]
+    ]
+    others = every.keys() - plain
+    keepers = {id(x): name for name in others for x in every[name].parameters(recurse=False)}
+    for name in plain:
+        if (keeper := keepers.get(id(chosen[name].weight))) is not None:
+            reasons[name] = f"its weight is tied to {keeper or 'the model itself'}"
+    return {name: why for name, why in reasons.items() if why}
+
+
+def _why_left(module: nn.Module, block: Block) -> str | None:
+    if isinstance(module, Fp8Linear):
+        return None if module.block == block else f"it is in FP8 already, by {module.block!r}"
+    if type(module) not in _PLAIN:
+        multiplies = isinstance(module, nn.Linear) or survey.matrices_of(module)
+        return f"{type(module).__name__} has a forward of its own" if multiplies else None
+    if reason := survey.why_not_plain(module):
+        return reason
+    weight = module.weight
+    if not isinstance(weight, nn.Parameter):
+        return "a hook computes the weight"
+    if weight.dtype not in modes.FLOATS or weight.layout is not torch.strided:
+        return "the weight is not a dense one in float16, bfloat16 or float32"
+    return None
+
+
+def _convert(layers: list[Any], block: Block) -> None:
+    """These layers share one weight, and will go on doing so. Their hooks stay too."""
+    values, scales = (
+        nn.Parameter(x, requires_grad=False) for x in _quantize_weight(layers[0].weight, block)
+    )
+    for layer in layers:
+        layer.__class__ = Fp8Linear
+        layer.out_features, layer.in_features = values.shape
+        layer.block, layer.weight, layer.weight_scale_inv = block, values, scales
+        if layer.bias is not None:
+            layer.bias.requires_grad_(False)
+
+
+def _quantize_weight(weight: Tensor, block: Block) -> tuple[Tensor, Tensor]:
+    weight = weight.detach().contiguous()
+    if modes.is_on_gpu(weight) and weight.dtype in modes.FLOATS:
+        if not gpu.why_torch_is_preferred(weight.device):
+            return quantize(weight, block)
+    values, scales = reference.quantize(weight, block)
+    return values, scales.contiguous()

@@ -1,0 +1,251 @@
+"""`to_fp8`: what it converts, what its layers compute, and what they survive."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import stand_ins
+import torch
+from on_gpu import capture
+from torch import nn
+
+import gemmladder
+from gemmladder import ArgumentError, Fp8Linear, ahead, to_fp8
+from gemmladder.operations.quantize import reference
+from gemmladder.runtime import gpu
+
+FP8 = torch.float8_e4m3fn
+every_recipe = pytest.mark.parametrize("block", ["row", "tensor", (128, 128)], ids=str)
+pytestmark = pytest.mark.filterwarnings("error:gemmladder")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        stand_ins.emulate_gpu(monkeypatch)
+    elif reason := gpu.why_torch_is_preferred(torch.device("cuda")):
+        pytest.skip(f"this GPU has no FP8 kernel: {reason}")
+    return request.param
+
+
+def mlp(device="cpu", dtype=torch.bfloat16, seed=0):
+    torch.manual_seed(seed)
+    layers = nn.Linear(272, 400), nn.GELU(), nn.Linear(400, 144, bias=False)
+    return nn.Sequential(*layers).to(device, dtype)
+
+
+def inputs(*leading, device="cpu", dtype=torch.bfloat16):
+    return torch.randn(*leading, 272, generator=torch.Generator().manual_seed(1)).to(device, dtype)
+
+
+def error(x, right):
+    return ((x.float() - right.float()).norm() / right.float().norm()).item()
+
+
+def assert_same_state(model, other):
+    for (name, x), (same, y) in zip(
+        *(it.state_dict().items() for it in (model, other)), strict=True
+    ):
+        assert (name, x.dtype) == (same, y.dtype) and torch.equal(x.float(), y.float())
+
+
+@every_recipe
+@pytest.mark.parametrize("leading", [(), (5,), (2, 150)], ids=str)
+def test_a_layer_is_near_its_original_and_nearer_its_imitation(device, block, leading):
+    stock = mlp(device)[0]
+    layer, x = to_fp8(copy.deepcopy(stock), block=block), inputs(*leading, device=device)
+    result = layer(x)
+    assert (result.shape, result.dtype) == ((*leading, 400), x.dtype)
+    assert 0.01 < error(result, stock(x)) < 0.05
+    assert error(result.view(-1, 400), layer.by_torch(x.view(-1, 272), torch.float32)) < 0.003
+
+
+@every_recipe
+def test_the_cpu_rounds_a_weight_as_the_gpu_does(device, block):
+    weight = mlp()[0].weight
+    layer = to_fp8(mlp(device), block=block)[0]
+    values, scales = reference.quantize(weight, block)
+    assert torch.equal(layer.weight.cpu().float(), values.float())
+    assert torch.equal(layer.weight_scale_inv.cpu(), scales)
+
+
+def test_with_no_gpu_torch_imitates_the_kernels():
+    x = inputs(5).requires_grad_()
+    result = to_fp8(mlp())(x)
+    assert 0.01 < error(result, mlp()(x)) < 0.08
+    with pytest.raises(ArgumentError, match="has no gradient"):
+        result.sum().backward()
+
+
+def test_no_tokens_autocast_and_a_fused_activation(device):
+    layer = to_fp8(gemmladder.Linear(272, 400, device=device, activation="relu"))
+    x = inputs(5, device=device, dtype=torch.float32)
+    assert layer(x[:0, None]).shape == (0, 1, 400)
+    with torch.autocast(device, torch.bfloat16):
+        result = layer(x)
+    assert result.dtype == torch.bfloat16 and result.min() == 0
+    assert error(result, layer.by_torch(x, torch.float32)) < 0.003
+
+
+@every_recipe
+def test_a_state_dict_saves_and_loads(device, block):
+    model, file = to_fp8(mlp(device), block=block), io.BytesIO()
+    assert list(model.state_dict()) == [
+        "0.weight", "0.bias", "0.weight_scale_inv", "2.weight", "2.weight_scale_inv",
+    ]  # fmt: skip
+    torch.save(model.state_dict(), file)
+    state = torch.load(io.BytesIO(file.getvalue()))
+    other, empty = (to_fp8(it, block=block) for it in (mlp(device, seed=1), mlp("meta")))
+    other.load_state_dict(state)
+    empty.load_state_dict(state, assign=True)
+    x = inputs(5, device=device)
+    for loaded in (other, empty):
+        assert_same_state(loaded, model)
+        assert torch.equal(loaded(x), model(x))
+
+
+def test_a_16_bit_checkpoint_is_quantised_as_it_loads(device):
+    model, state = to_fp8(mlp("meta")).to_empty(device=device), mlp(device).state_dict()
+    model.load_state_dict(state)
+    assert_same_state(model, to_fp8(mlp(device)))
+    assert state["0.weight"].dtype == torch.bfloat16 and len(state) == 3
+
+
+def test_values_are_never_loaded_without_their_scales():
+    model = to_fp8(mlp())
+    by_blocks = to_fp8(mlp(seed=1), block=(128, 128)).state_dict()
+    with pytest.raises(RuntimeError, match="scales of shape"):
+        model.load_state_dict(by_blocks)
+    with pytest.raises(RuntimeError, match="no weight_scale_inv"):
+        model.load_state_dict({"0.weight": by_blocks["0.weight"]}, strict=False)
+    assert torch.equal(model[0].weight.float(), to_fp8(mlp())[0].weight.float())
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        nn.Module.half,
+        nn.Module.double,
+        lambda it: it.to(torch.half),
+        lambda it: it.type(torch.half),
+    ],
+)
+def test_a_cast_changes_the_bias_alone(cast):
+    before, after = to_fp8(mlp())[0], cast(to_fp8(mlp()))[0]
+    assert after.bias.dtype in (torch.half, torch.double)
+    assert (after.weight.dtype, after.weight_scale_inv.dtype) == (FP8, torch.float32)
+    assert torch.equal(after.weight.float(), before.weight.float())
+    assert torch.equal(after.weight_scale_inv, before.weight_scale_inv)
+
+
+def test_a_model_is_moved_copied_and_pickled(device):
+    model, x = to_fp8(mlp(device)), inputs(5, device=device)
+    moved = to_fp8(mlp()).to(device, torch.bfloat16)
+    for other in (moved, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(other(x), model(x))
+    assert "block='row', bias=True" in repr(model)
+
+
+def test_layers_that_share_a_weight_still_do():
+    first, second = nn.Linear(16, 16), nn.Linear(16, 16)
+    second.weight = first.weight
+    model = to_fp8(nn.Sequential(first, second, first)).half()
+    assert model[0].weight is model[1].weight and model[0].weight.dtype == FP8
+    assert model[0].weight_scale_inv is model[1].weight_scale_inv
+    copied = copy.deepcopy(model)
+    assert copied[0].weight.data_ptr() == copied[1].weight.data_ptr() != model[0].weight.data_ptr()
+
+
+def test_a_weight_that_another_module_keeps_is_left_and_named():
+    model = nn.ModuleDict(
+        {"embed": nn.Embedding(32, 16), "head": nn.Linear(16, 32), "up": nn.Linear(16, 16)}
+    )
+    model["head"].weight = model["embed"].weight
+    with pytest.warns(UserWarning, match=r"does not reach head \(its weight is tied to embed\)"):
+        to_fp8(model)
+    assert model["head"].weight is model["embed"].weight and type(model["up"]) is Fp8Linear
+    to_fp8(model, filter=lambda layer, name: name != "head")  # with no warning
+
+
+def test_a_filter_chooses_and_hooks_stay():
+    model, seen = mlp(), []
+    model[0].register_forward_hook(lambda *arguments: seen.append(1))
+    to_fp8(model, filter=lambda layer, name: name == "0")(inputs(2))
+    assert [type(model[0]), type(model[2]), seen] == [Fp8Linear, nn.Linear, [1]]
+    assert type(gemmladder.revert(gemmladder.convert(model))[0]) is Fp8Linear
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: nn.TransformerEncoderLayer(16, 2, 32), "reads its layers' weights itself"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), "a forward of its own"),
+        (lambda: nn.utils.spectral_norm(nn.Linear(4, 4)), "a hook computes the weight"),
+        (lambda: nn.Linear(4, 4).double(), "not a dense one in float16"),
+        (lambda: to_fp8(nn.Linear(4, 4), block="tensor"), "in FP8 already"),
+    ],
+)
+def test_what_cannot_be_converted_is_left_and_named(make, words):
+    model = make()
+    types = [type(it) for it in model.modules()]
+    with pytest.warns(UserWarning, match=words):
+        to_fp8(model)
+    assert [type(it) for it in model.modules()] == types
+
+
+def test_bad_arguments_change_nothing():
+    model = mlp()
+    for options, words in (
+        ({"block": (64, 64)}, "block must be"),
+        ({"filter": "0"}, "filter must"),
+    ):
+        with pytest.raises(ArgumentError, match=words):
+            to_fp8(model, **options)
+    with pytest.raises(ArgumentError, match=r"must be a torch\.nn\.Module"):
+        to_fp8(model.state_dict())
+    assert_same_state(model, mlp())
+    for x in (torch.ones(3, 16), inputs(3).to(FP8)):
+        with pytest.raises(ArgumentError, match=r"takes \(\.\.\., 272\) in float16"):
+            to_fp8(model)(x)
+
+
+@pytest.mark.parametrize("block", ["row", (128, 128)], ids=str)
+def test_it_compiles_whole_even_after_a_trainable_layer(device, block):
+    torch.compiler.reset()
+    model = to_fp8(mlp(device), block=block)[:1]
+    model.insert(0, nn.Embedding(9, 272, device=device, dtype=torch.bfloat16))
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    for length in (3, 7):
+        tokens = torch.arange(2 * length, device=device).view(2, -1) % 9
+        assert torch.equal(compiled(tokens), model(tokens))
+    with pytest.raises(ArgumentError, match="has no gradient"):
+        compiled(tokens).sum().backward()
+
+
+def test_it_exports(device):
+    model, x = to_fp8(mlp(device)), inputs(5, device=device)
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+@pytest.mark.gpu
+@every_recipe
+def test_a_graph_replays_on_new_inputs(block):
+    model, x = to_fp8(mlp("cuda"), block=block), inputs(5, device="cuda")
+    graph, result = capture(lambda: model(x))
+    x.copy_(x.flip(0) / 8)
+    graph.replay()
+    assert torch.equal(result, model(x))
+
+
+@every_recipe
+def test_precompile_covers_what_a_layer_launches(monkeypatch, block):
+    launched, wanted = stand_ins.emulate_gpu(monkeypatch), set()
+    monkeypatch.setattr(ahead, "build", wanted.update)
+    model = to_fp8(mlp(), block=block)
+    gemmladder.precompile(model, arch="sm_90")
+    launched.clear()
+    for tokens in (1, 7, 40, 300):
+        model(inputs(tokens))
+    assert set() < set(launched) <= wanted
