@@ -96,6 +96,10 @@ def _run(variant, launched, table, alpha, beta, stream, *addresses):
     if b is None:  # the kernel that repacks
         d.copy_(_fitted(a[: len(d)], *d.shape[1:]))
         return
+    if "row_ends" in tensors or "k_ends" in tensors:
+        with mock.patch.object(enable._switch, "usage", enable.Usage()):
+            _grouped(variant.activation, **tensors)
+        return
     if "scale_a" in tensors:
         by_block = all(slot.form != Form.VECTOR for slot in variant.slots)
         a, b = _scaled(a, tensors["scale_a"], 1), _scaled(b, tensors["scale_b"], 128**by_block)
@@ -114,6 +118,28 @@ def _run(variant, launched, table, alpha, beta, stream, *addresses):
     outs = [d, *(x for name, x in tensors.items() if problem.is_further_result(name))]
     for out, result in zip(outs, results, strict=False):
         out.copy_(result.expand(d.shape)[:, : out.shape[1], : out.shape[2]])
+
+
+def grouped(a, b, offsets):
+    """What `grouped_gemm()` means, in float64. What lies outside a group is never multiplied."""
+    total = len(b) if b.ndim == 2 else len(a)
+    ends = [0, *offsets.clamp(0, total).cummax(0).values.tolist()]
+    cuts, a, b = list(map(slice, ends, ends[1:])), a.double(), b.double()
+    if b.ndim == 2:
+        return torch.stack([a[:, cut] @ b[cut] for cut in cuts])
+    parts = [a[cut] @ weight for cut, weight in zip(cuts, b, strict=True)]
+    return torch.cat([*parts, a.new_zeros(total - ends[-1], b.shape[2])])
+
+
+def _grouped(activation, a, b, d, row_ends=None, k_ends=None, products=None):
+    b, ends = (b.mT, row_ends) if k_ends is None else (b[0].T, k_ends)
+    result = grouped(a[0], b, ends.flatten())
+    if products is not None:
+        products.copy_(result)
+    if activation:
+        gate, up = result.to(d.dtype).double().chunk(2, 1)
+        result = ACTIVATIONS[activation].forward(gate) * up
+    d.copy_(result)
 
 
 def _scaled(values, scales, height):

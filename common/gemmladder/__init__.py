@@ -3,12 +3,14 @@
 from gemmladder.ahead import precompile
 from gemmladder.api import explain, gemm
 from gemmladder.errors import ArgumentError, ConfigError, DeviceError, GemmladderError
+from gemmladder.operations.grouped.api import grouped_gemm
 from gemmladder.operations.quantize.op import quantize
 from gemmladder.operations.scaled.op import explain_scaled, scaled_gemm
 from gemmladder.planning.plan import Plan
 from gemmladder.pytorch.enable import disable, enable, usage
 from gemmladder.pytorch.fp8_layers import Fp8Linear, to_fp8
 from gemmladder.pytorch.layers import Linear, convert, linear, revert
+from gemmladder.pytorch.registration import register_experts as _register_experts
 
 __all__ = [
     "ArgumentError",
@@ -24,6 +26,7 @@ __all__ = [
     "explain",
     "explain_scaled",
     "gemm",
+    "grouped_gemm",
     "linear",
     "precompile",
     "quantize",
@@ -32,3 +35,5 @@ __all__ = [
     "to_fp8",
     "usage",
 ]
+
+_register_experts()

@@ -31,6 +31,7 @@ NAMES = (
     "15-balanced-tiles",
     "16-skinny",
     "18-fp8",
+    "19-grouped",
     "20-blackwell-split-k",
 )
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from gemmladder.operations.arguments import check_flag
-from gemmladder.pytorch import aten, aten_scaled, private
+from gemmladder.pytorch import aten, aten_grouped, aten_scaled, private
 
 BACKEND = "CUDA"
 
@@ -105,9 +105,10 @@ def _replace_kernels() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     if not torch.backends.cuda.is_built():  # there are none
         return library
+    operators = aten.OPERATORS | aten_scaled.OPERATORS | aten_grouped.OPERATORS
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for overload, ours in (aten.OPERATORS | aten_scaled.OPERATORS).items():
+        for overload, ours in operators.items():
             kernel = _kernel(overload, ours)
             library.impl(overload, kernel, BACKEND, with_keyset=True, allow_override=True)
     return library

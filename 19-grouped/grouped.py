@@ -1,0 +1,343 @@
+"""Lesson 19: many products of different sizes in one launch, scheduled on the GPU.
+
+A mixture of experts sorts its tokens by expert, and multiplies each group of rows by that expert's
+weight. The sizes of the groups are decided on the GPU, a moment before they are needed. So this
+kernel is lesson 15 with every decision that depends on them moved from the host to the GPU:
+
+- dealer.py is a warp that reads the groups' offsets, and posts each block's jobs in shared memory;
+- groups.py cuts a group into tiles, of lesson 15's run-time heights;
+- ragged.py makes TMA stop where a group ends, so that no tile touches its neighbour's rows;
+- the size of a stage, and so their count, follows the largest group.
+
+With ALONG_K the offsets cut K and not the rows, and each group has a whole result of its own. That
+is the gradient of the weights. It takes fp16 and bf16 at any shape, on sm_90a.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, cute
+from cutlass.cute.nvgpu import warpgroup
+from cutlass.experimental import primitives
+from cutlass.experimental.cuda.tensor_map import TensorMap
+
+from gemmladder.blocks import budget
+from gemmladder.blocks.budget import LINE, LINE_BYTES
+from gemmladder.blocks.launch import (
+    let_next_kernel_start,
+    publish_barriers,
+    wait_for_previous_kernel,
+)
+from gemmladder.blocks.mma import make_wgmma, transposed
+from gemmladder.blocks.ring import (
+    advance,
+    consumer_start,
+    drain,
+    init_stages,
+    producer_start,
+    release,
+)
+from gemmladder.blocks.slices import no_epilogue
+from gemmladder.blocks.tma import prefetch_descriptors
+from gemmladder.epilogue import Epilogue, is_row_major
+from gemmladder.kernels import balanced_tiles, dealer, gating, stores
+from gemmladder.kernels.boxes import make_descriptor
+from gemmladder.kernels.cut import UNIT
+from gemmladder.kernels.dealer import Groups, Job, Mailbox, collect
+from gemmladder.kernels.groups import Tiling
+from gemmladder.kernels.ragged import Box, count_bytes, in_window, load_boxes, windows
+from gemmladder.kernels.scheduler import step_back
+from gemmladder.kernels.stores import Output, Tile
+from gemmladder.lesson import (
+    ANY_STRIDES,
+    EITHER_MAJOR,
+    HALF_TYPES,
+    HOPPER,
+    ROW_MAJOR,
+    Access,
+    Form,
+    Lesson,
+    Roles,
+    require,
+)
+from gemmladder.loader import with_constants
+
+TILE_M = 256  # the most rows of X in a tile: WGMMA's N
+TILE_N = 128  # the rows of W: one consumer warpgroup for every 64
+TILE_K = 64
+MAX_STAGES = 16
+ALONG_K = False  # whether the offsets cut K, and not the rows of X
+GATED = False  # whether W is two weights, and the result is lesson 17's gate of their products
+BOX = 32  # a copy moves this many indices of the mode that the offsets cut
+DEFER_STORES = True  # applies to a 16-bit result
+DEPENDENT_LAUNCH = True
+CLUSTER = 2  # blocks side by side, which share their tile of X
+GRAIN = 1  # heights are multiples of this many units of 16 rows
+BAND = 8  # about this many tiles make a band of the scheduler
+POLICY = 2
+PREFETCH = 0
+SMS = 132  # the library passes the GPU's own count
+
+# Lesson 15 with this tile: its shared memory, its main loops, and the checks of its constants.
+TILE = {"TILE_M": TILE_M, "TILE_N": TILE_N, "TILE_K": TILE_K, "MAX_STAGES": MAX_STAGES}
+balanced = with_constants(balanced_tiles, **TILE)
+# The same with one, two and three WGMMAs to a k-tile in place of four, for a group's last.
+SHALLOW = [
+    with_constants(balanced_tiles, **TILE, K_BLOCKS=blocks) for blocks in (1, 2, 3) * ALONG_K
+]
+MMA_WARPS, THREADS = balanced.MMA_WARPS, balanced.THREADS
+W_WARP, X_WARP, DEALER_WARP = range(MMA_WARPS, MMA_WARPS + 3)
+STEP = LINE if ALONG_K else UNIT  # between heights: an X that is not K-major comes in panels
+K_STEP = 16 if ALONG_K else TILE_K
+HEIGHTS = range(STEP, TILE_M + 1, STEP)
+WIDTH = TILE_N // 2 if GATED else TILE_N  # the columns of D in a tile
+
+require(TILE_N <= 128, "TILE_N must be 64 or 128: the producers need the other registers")
+require(TILE_K == 64 or not ALONG_K, "ALONG_K needs a TILE_K of 64")
+require(BOX in (16, 32, 64), "BOX must be 16, 32 or 64")
+require(not GATED or (TILE_N == 128 and not ALONG_K), "GATED needs a TILE_N of 128, and no ALONG_K")
+require(CLUSTER in (1, 2, 4), "CLUSTER must be 1, 2 or 4")
+require(1 <= GRAIN <= TILE_M // STEP, "GRAIN must be at least 1, and no more than the tallest tile")
+require(BAND >= 1 and SMS >= CLUSTER, "BAND must be at least 1, and SMS at least CLUSTER")
+require(max(BAND, SMS) < 2**12, "BAND and SMS must be under 4,096")
+
+
+Results: TypeAlias = Output | gating.Gated
+
+
+class Stages(NamedTuple):
+    """The division of shared memory, which lesson 15's host works out."""
+
+    stages: Int32
+    layer_bytes: Int32
+
+
+def divide_shared_memory(groups: Groups) -> Stages:
+    """Short groups leave room for more stages. Every warp comes to the same answer."""
+    rows = groups.rows if ALONG_K else dealer.largest_group(groups)
+    box = LINE if ALONG_K else BOX
+    lines = round_up(cutlass.min(rows, groups.tiling.most), box)
+    layer_bytes = (TILE_N + lines) * LINE_BYTES
+    fit = budget.balanced_room(TILE_N) // (TILE_K // LINE * layer_bytes)
+    return Stages(cutlass.min(fit, MAX_STAGES), layer_bytes)
+
+
+def round_up(value: Int32, power_of_two: int) -> Int32:
+    return (value + power_of_two - 1) & -power_of_two
+
+
+def my_tile(job: Job, output: Results) -> Tile:
+    """This block's part of a job. The rows that it stores are in a window that ends with them."""
+    column = job.column * cute.arch.grid_dim()[0] + cute.arch.block_idx()[0]
+    back = 0 if GATED else 64 * step_back(column, WIDTH, output.mD.shape[0], 64)
+    first_x, batch = (
+        (job.first_x, job.group) if ALONG_K else in_window(job.first_x, job.rows, TILE_M)
+    )
+    return Tile(column * WIDTH - back, column * WIDTH, first_x, job.rows, batch)
+
+
+@cute.jit
+def produce(
+    descriptor: TensorMap, box: Box, is_x: cutlass.Constexpr[bool],
+    output: Results, shared: balanced.Shared, mailbox: Mailbox, groups: Groups, policy: Int32, prefetch: Int32,
+) -> None:  # fmt: skip
+    """Keep one operand's part of every stage loading. One warp runs this for W, and one for X."""
+    work, parts = divide_shared_memory(groups), 1 + (GATED and not is_x)
+    job, inbox = collect(mailbox, consumer_start())
+    ring = producer_start()
+
+    while job.rows > 0:
+        readers = groups.tiling.columns if is_x else job.stacks
+        share = balanced.my_share(is_x, readers + 3 - policy)
+        row, rows = (job.first_x, job.rows) if is_x else (my_tile(job, output).first_w, WIDTH)
+        for k in cutlass.range(0, cutlass.max(job.depth, 1), TILE_K, unroll=1):
+            depth, first_k, batch = TILE_K, job.first_k + k, 0 if is_x else job.group
+            if cutlass.const_expr(ALONG_K):  # past the group's end, both operands must be zeros
+                depth = cutlass.min(job.depth - k, TILE_K)
+                first_k, batch = in_window(first_k, depth, TILE_K)
+                depth = cutlass.max(depth, 1)
+            full = shared.full + ring.stage
+            cute.arch.mbarrier_wait(shared.empty + ring.stage, ring.phase)
+            with cute.arch.elect_one():  # these bytes include what the other blocks send
+                cute.arch.mbarrier_arrive_and_expect_tx(full, parts * count_bytes(box, rows, depth))
+                for part in cutlass.range_constexpr(parts):  # the gate's rows, then up's
+                    line = TILE_N if is_x else part * WIDTH
+                    layers = balanced.layers_of(shared, work, ring.stage, line * LINE_BYTES)
+                    corner = row + part * output.mD.shape[0], first_k, batch
+                    load_boxes(descriptor, box, share, corner, rows, depth, layers, full)
+                    if cutlass.const_expr(not is_x and not ALONG_K):
+                        ahead = k + (work.stages + prefetch - 1) * TILE_K
+                        if (prefetch > 1) & (ahead < job.depth):
+                            load_boxes(
+                                descriptor,
+                                box,
+                                share,
+                                (corner[0], ahead, job.group),
+                                rows,
+                                depth,
+                                layers,
+                                None,
+                            )
+            ring = advance(ring, work.stages)
+        job, inbox = collect(mailbox, inbox)
+    drain(shared.empty, ring, work.stages)
+
+
+def store_piece(
+    output: Results, tCrD: cute.Tensor, memory: cute.Pointer, tile: Tile, piece: Int32
+) -> None:
+    if GATED:
+        gating.store_piece(output, tCrD, memory, tile, piece)
+    else:
+        slots = stores.make_slots(memory, output.mD, False)
+        stores.store_piece(output, tCrD, slots, tile, piece, False)
+
+
+@cute.jit
+def consume(
+    wgmma: cute.TiledMma, output: Results, shared: balanced.Shared, mailbox: Mailbox, groups: Groups
+) -> None:
+    """Multiply and write the block's tiles."""
+    acc, work = cute.make_rmem_tensor(TILE_M // 2, Float32), divide_shared_memory(groups)
+    tCrD = stores.make_result(acc, stores.make_slots(shared.slots, output.mD, False))
+    pieces, defers = tCrD.shape[2], DEFER_STORES and tCrD.element_type.width == 16
+    plain = Output(None, output.mD, None, no_epilogue())
+    job, inbox = collect(mailbox, consumer_start())
+    ring, waiting = consumer_start(), my_tile(job, output)
+    waiting = waiting._replace(height=Int32(0))  # no result is waiting yet
+
+    while job.rows > 0:
+        depth = round_up(cutlass.max(job.depth, 1), K_STEP)
+        k_tiles, shape = depth // TILE_K, (round_up(job.rows, STEP), HEIGHTS)
+        if cutlass.const_expr(defers):  # the last tile's pieces leave at even intervals
+            step = Int32(0)
+            for piece in cutlass.range(pieces + 1, unroll=1):
+                end = cutlass.min(1 + piece * k_tiles // pieces, k_tiles)
+                ring = balanced.multiply(wgmma, acc, shared, work, ring, step, end, *shape)
+                step = end
+                store_piece(output, tCrD, shared.slots, waiting, piece)
+        else:
+            ring = balanced.multiply(wgmma, acc, shared, work, ring, Int32(0), k_tiles, *shape)
+        for i in cutlass.range_constexpr(len(SHALLOW)):
+            if depth % TILE_K == 16 * (i + 1):
+                ring = SHALLOW[i].multiply(
+                    wgmma, acc, shared, work, ring, k_tiles, k_tiles + 1, *shape
+                )
+        waiting = my_tile(job, output)
+        job, inbox = collect(mailbox, inbox)  # while the WGMMAs end
+        warpgroup.wait_group(0)
+        release(shared.empty, ring.previous)
+
+        stores.apply_epilogue(plain, acc, tCrD, None, waiting)
+        if not defers or job.rows == 0:
+            for piece in cutlass.range(pieces, unroll=1):
+                store_piece(output, tCrD, shared.slots, waiting, piece)
+    cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive TMA's reads
+
+
+@cute.kernel
+def kernel(
+    w: cutlass.GridConstant[TensorMap], x: cutlass.GridConstant[TensorMap], w_box: Box, x_box: Box,
+    output: Results, wgmma: cute.TiledMma, groups: Groups, policy: Int32, prefetch: Int32,
+) -> None:  # fmt: skip
+    warp_idx, shared, mailbox = cute.arch.warp_idx(), balanced.allocate(), dealer.allocate_mailbox()
+    if warp_idx == 0:
+        primitives.prefetch_tensormap(w.get_ptr())
+        primitives.prefetch_tensormap(x.get_ptr())
+        prefetch_descriptors(None if cutlass.const_expr(GATED) else output.d)
+    if cute.arch.thread_idx()[0] == 32 * W_WARP:
+        init_stages(shared.full, shared.empty, MAX_STAGES, 2, MMA_WARPS * cute.arch.cluster_size())
+        dealer.init_mailbox(mailbox, MMA_WARPS + 2)
+    publish_barriers()
+    wait_for_previous_kernel(DEPENDENT_LAUNCH)  # it may be the one that writes the offsets
+    let_next_kernel_start(DEPENDENT_LAUNCH)
+
+    if warp_idx >= MMA_WARPS:
+        cute.arch.setmaxregister_decrease(balanced.PRODUCER_REGISTERS)
+        if warp_idx == W_WARP:
+            produce(w, w_box, False, output, shared, mailbox, groups, policy, prefetch)
+        elif warp_idx == X_WARP:
+            produce(x, x_box, True, output, shared, mailbox, groups, policy, prefetch)
+        elif warp_idx == DEALER_WARP:
+            dealer.deal(groups, mailbox, ALONG_K)
+    else:
+        cute.arch.setmaxregister_increase(balanced.CONSUMER_REGISTERS)
+        consume(wgmma, output, shared, mailbox, groups)
+
+
+def describe(mX: cute.Tensor, is_x: bool) -> tuple[TensorMap, Box]:
+    """Boxes are short along the mode that the offsets cut. Any other tile is one box, or panels."""
+    k_major = is_row_major(mX)
+    lines = BOX if ALONG_K or is_x else WIDTH if k_major else LINE
+    return make_descriptor(windows(mX, TILE_K) if ALONG_K else mX, lines), Box(lines, k_major)
+
+
+def make_output(mD: cute.Tensor, mProducts: cute.Tensor | None, epilogue: Epilogue) -> Results:
+    """The results as WGMMA sees them, and in windows if the offsets cut their rows."""
+    aligned, mD = is_row_major(mD), transposed(mD) if ALONG_K else windows(transposed(mD), TILE_M)
+    if GATED:
+        kept = None if mProducts is None else windows(transposed(mProducts), TILE_M)
+        return gating.Gated(mD, kept, epilogue)
+    return stores.make_output(None, mD, aligned, epilogue)
+
+
+@cute.jit
+def launch(
+    mA: cute.Tensor, mB: cute.Tensor, mC: None, mD: cute.Tensor, epilogue: Epilogue,
+    stream: CUstream, cluster: Int32, grain: Int32, band: Int32, policy: Int32, prefetch: Int32, sms: Int32,
+    mRowEnds: cute.Tensor | None = None,  # the offsets, as (1, 1, groups)
+    mKEnds: cute.Tensor | None = None,  # the same, if ALONG_K
+    mProducts: cute.Tensor | None = None,  # if GATED, and the backward pass will need them
+) -> None:  # fmt: skip
+    require((mKEnds is not None) == ALONG_K, "ALONG_K goes with its product: use --with form=k")
+    require(
+        bool(epilogue.activation) == GATED, "GATED goes with its product: use --with form=gated"
+    )
+    mOffsets = mKEnds if cutlass.const_expr(ALONG_K) else mRowEnds
+    (rows, depth, _), columns = mA.shape, cute.ceil_div(mD.shape[1], cluster * WIDTH)
+    tiling = Tiling(columns, grain * STEP, TILE_M // (grain * STEP) * grain * STEP, band)
+    groups = Groups(mOffsets[0, 0, None], tiling, rows, depth)
+    w, w_box = describe(mB, is_x=False)
+    x, x_box = describe(mA, is_x=True)
+    output = make_output(mD, mProducts, epilogue)
+    wgmma = make_wgmma(mB, mA, TILE_M, warpgroups=TILE_N // 64)
+
+    kernel(w, x, w_box, x_box, output, wgmma, groups, policy, prefetch).launch(
+        grid=[cluster, 1, sms // cluster],  # how many tiles there are, the host does not know
+        block=[THREADS],
+        cluster=[cluster, 1, 1],
+        min_blocks_per_mp=1,  # without a register limit to start from, setmaxnreg is ignored
+        use_pdl=DEPENDENT_LAUNCH,
+        stream=stream,
+    )
+
+
+# A copy must start on 16 bytes, and a group starts anywhere: its mode cannot be the contiguous one.
+ACROSS = (Form.COLUMN_MAJOR,)
+RESULT = ROW_MAJOR if GATED else ROW_MAJOR + ANY_STRIDES
+
+LESSON = Lesson(
+    idea="many ragged products in one launch, scheduled on the GPU",
+    builds_on="15-balanced-tiles",
+    targets=HOPPER,
+    dtypes=HALF_TYPES,
+    access=Access(ACROSS, ACROSS, d=RESULT)
+    if ALONG_K
+    else Access(ROW_MAJOR, EITHER_MAJOR, d=RESULT),
+    teaches=("UTMALDG", "HGMMA", "SHFL", "REDUX", "UTMASTG"),
+    run_time=("CLUSTER", "GRAIN", "BAND", "POLICY", "PREFETCH", "SMS"),
+    product="grouped",
+    mnk=(32768, 1536, 2048),
+    roles=Roles(
+        load=[W_WARP, X_WARP],
+        multiply=range(MMA_WARPS),
+        persistent=True,
+        defers_stores=DEFER_STORES,
+    ),
+)
+
+if __name__ == "__main__":
+    from gemmladder.harness.script import main
+
+    main(__file__)

@@ -1,0 +1,233 @@
+"""Test products for `grouped_gemm()`."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import gemmladder
+from gemmladder.catalog import Constants, Source
+from gemmladder.errors import ArgumentError
+from gemmladder.harness import reference
+from gemmladder.harness.cases import SENTINEL, Case, Draw, Operands, among_nans, embed, torch_dtype
+from gemmladder.operations.gated.gate import gate
+from gemmladder.operations.grouped import api, checks, eager
+from gemmladder.planning.device import Device
+from gemmladder.planning.families.grouped import form_of
+from gemmladder.planning.plan import Plan
+from gemmladder.planning.planner import Kernel
+from gemmladder.planning.problem import Problem
+
+FORMS = ("rows", "k", "gated")
+
+
+@dataclass(frozen=True)
+class GroupedCase(Case):
+    """A is M x K and each B is K x N. The `form` says what the offsets cut, or asks for a gate.
+
+    Each index goes to a group at random, as a token goes to an expert. The logarithms of the
+    groups' chances are normal, with a deviation of `skew`.
+    """
+
+    product: str = field(default="grouped", repr=False)
+    groups: int = 128
+    form: str = "rows"
+    skew: float = 0.5
+    left_over: int = 0  # indices past the last group
+
+    def __post_init__(self) -> None:
+        if self.form not in FORMS:
+            raise ArgumentError(f"form must be one of {FORMS}, not {self.form!r}")
+        if self.groups < 1 or not 0 <= self.left_over <= self.total or not 0 <= self.skew <= 10:
+            raise ArgumentError(
+                f"groups must be at least 1, left_over 0 to {self.total}, and skew 0 to 10"
+            )
+        if self.addend or self.activation or self.batch is not None:
+            raise ArgumentError("a grouped product has no addend, activation or batch")
+
+    def __str__(self) -> str:
+        kind = {"rows": "", "k": " along K", "gated": ", gated"}[self.form]
+        return f"{super().__str__()} in {self.groups} groups{kind}"
+
+    @property
+    def total(self) -> int:
+        return self.k if self.form == "k" else self.m
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The result's."""
+        if self.form == "k":
+            return self.groups, self.m, self.n
+        return self.m, self.n // 2 if self.form == "gated" else self.n
+
+    @property
+    def sizes(self) -> Tensor:
+        generator = torch.Generator().manual_seed(self.groups + self.total)
+        chances = (self.skew * torch.randn(self.groups, generator=generator, device="cpu")).softmax(
+            0
+        )
+        draws = torch.rand(self.total - self.left_over, generator=generator, device="cpu")
+        return torch.bucketize(draws, chances.cumsum(0)[:-1]).bincount(minlength=self.groups)
+
+    @property
+    def moved_bytes(self) -> int:
+        """An empty group's weight is not read."""
+        weights = 1 if self.form == "k" else int(self.sizes.count_nonzero())
+        inputs = (self.m + weights * self.n) * self.k * torch_dtype(self.dtype).itemsize
+        size = torch_dtype(self.out_dtype or self.dtype).itemsize
+        return inputs + torch.Size(self.shape).numel() * size
+
+    def operands(self, draw: Draw) -> "GroupedOperands":
+        batch = () if self.form == "k" else (self.groups,)
+        a = draw.matrix((self.m, self.k), self.dtype, self.layout[0])
+        b = draw.matrix((*batch, self.k, self.n), self.dtype, self.layout[1])
+        bounds = functional.pad(self.sizes, (1, 0)).cumsum(0, dtype=torch.int32).to(draw.device)
+        return GroupedOperands(self, a, b, None, offsets=bounds[1:].clone(), bounds=bounds)
+
+    @classmethod
+    def ragged(cls, constants: Constants) -> list[Case]:
+        """Each form, with groups that are empty, short and tall, and with rows left over."""
+        m, n, k = constants["TILE_M"], constants["TILE_N"], constants["TILE_K"]
+        cases: list[Case] = [
+            cls(3 * m - 8, 2 * n - 8, 5 * k + 8, groups=5, skew=2.0, left_over=21),
+            cls(70, n + 3, 17 * k, "float16", "rr", out_dtype="float32", groups=40),
+            cls(m + 9, n + 16, k + 8, groups=3, form="gated", left_over=5),
+            cls(m + 8, n + 8, 6 * k + 5, layout="cr", groups=6, form="k", skew=2.0, left_over=7),
+        ]
+        return cases[:2] if n < 128 or k > 64 else cases
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedOperands(Operands):
+    case: GroupedCase = field(kw_only=False)
+    offsets: Tensor
+    bounds: Tensor  # the same after a 0, as quack takes them
+
+    @property
+    def activation(self) -> str | None:
+        return "silu" if self.case.form == "gated" else None
+
+    @property
+    def problem(self) -> Problem:
+        return checks.pose(
+            self.a, self.b, self.offsets, self.out_dtype, self.activation, out=self.out
+        )
+
+    def suited(self, kernel: Kernel) -> Kernel:
+        """A lesson's file, with the constant that this form needs."""
+        if not isinstance(kernel, Source) or self.case.form == "rows":
+            return kernel
+        return kernel.with_constants(form_of(self.problem))
+
+    def plan(self, device: Device, kernel: Kernel = None) -> Plan:
+        return super().plan(device, self.suited(kernel))
+
+    def run(self, kernel: Kernel = None) -> Tensor:
+        inputs = self.a, self.b, self.offsets, self.out_dtype, self.activation
+        return eager.product(*inputs, out=self.out, kernel=self.suited(kernel))[0]
+
+    def public(self) -> Tensor:
+        if self.activation:
+            return api.grouped_gate(self.a, self.b, self.offsets, self.activation)
+        return gemmladder.grouped_gemm(self.a, self.b, self.offsets, out_dtype=self.out_dtype)
+
+    def baseline(self) -> Tensor:
+        """torch's grouped product, which is built on CUTLASS and has no fp32 result."""
+        result = functional.grouped_mm(self.a, self.b, offs=self.offsets)
+        if self.activation:
+            return gate(self.activation, *result.chunk(2, 1))
+        return result.to(self.out_dtype)
+
+    def rivals(self) -> dict[str, Callable[[Operands], Tensor]]:
+        return {} if self.activation else {"quack": _quack}
+
+    def dense_parts(self, result: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each group's A, B and part of `result`. The rows left over are a product with no K."""
+        a, b, total = self.a, self.b, self.case.total
+        ends = self.offsets.clamp(0, total).cummax(0).values.tolist()
+        for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
+            if b.ndim == 2:
+                yield a[:, begin:end], b[begin:end], result[group]
+            else:
+                yield a[begin:end], b[group], result[begin:end]
+        if b.ndim == 3:
+            yield a[ends[-1] :, :0], b[0, :0], result[ends[-1] :]
+
+    def check(
+        self, result: Tensor, *,
+        exact: bool = False, tile: tuple[int, int] | None = None, precision: str | None = None,
+    ) -> None:  # fmt: skip
+        if result.shape != self.case.shape or result.dtype != self.out_dtype:
+            raise reference.WrongResult(
+                f"the result of {self.case} is {tuple(result.shape)} {result.dtype}"
+            )
+        for group, (a, b, part) in enumerate(self.dense_parts(result)):
+            try:
+                if self.activation:
+                    _check_gate(part, a, b, self.activation)
+                elif len(a):
+                    case = Case(len(a), b.shape[1], len(b), out_dtype=self.problem.d.dtype)
+                    Operands(case, a, b, None).check(part, exact=exact)
+            except reference.WrongResult as error:
+                raise reference.WrongResult(f"in group {group}, {error}") from None
+
+    def guarded(self, aligned: bool) -> "GroupedOperands":
+        """What lies past the last group is NaN too."""
+        case, end = self.case, self.case.total - self.case.left_over
+        a, b = (
+            among_nans(x, aligned, major)
+            for x, major in zip((self.a, self.b), case.layout, strict=True)
+        )
+        for x in (a.T, b) if case.form == "k" else (a,):
+            x[end:] = torch.nan
+        unwritten = a.new_full(case.shape, torch.nan, dtype=self.out_dtype)
+        out, out_buffer = embed(unwritten, SENTINEL, aligned)
+        return replace(self, a=a, b=b, out=out, out_buffer=out_buffer)
+
+
+def _check_gate(result: Tensor, a: Tensor, b: Tensor, activation: str) -> None:
+    """Both products are rounded to the result's type before the gate, as torch's would be."""
+    a, b, stored = a.double(), b.double(), torch.finfo(result.dtype)
+    products, summing = a @ b, reference.summing_error(a, b)
+    errors = summing + stored.eps / 2 * (products.abs() + summing + stored.smallest_normal)
+    (g, u), (g_error, u_error) = products.chunk(2, 1), errors.chunk(2, 1)
+    error = reference.activation_error(g, g_error) * (u.abs() + u_error)
+    reference.compare(result, gate(activation, g, u), error + gate(activation, g, u_error).abs())
+
+
+def _quack(operands: Operands) -> Tensor:
+    from quack import gemm_interface
+
+    assert isinstance(operands, GroupedOperands)
+    cut = {"cu_seqlens_k" if operands.b.ndim == 2 else "cu_seqlens_m": operands.bounds}
+    result: Tensor = gemm_interface.gemm(operands.a, operands.b, **cut, tuned=False)
+    return result
+
+
+CASE = GroupedCase
+
+_PROJECTIONS = (  # experts, rows, outputs, inputs
+    (128, 32768, 1536, 2048),  # Qwen3-30B-A3B's first, for 4,096 tokens
+    (8, 8192, 14336, 4096),  # half of Mixtral-8x7B's first
+    (64, 49152, 2048, 1408),  # DeepSeek-V2-Lite's second, for 8,192 tokens
+    (32, 16384, 5760, 2880),  # gpt-oss-20b's first
+    (16, 12000, 4096, 6400),  # Phi-3.5-MoE's second, for 6,000 tokens
+)
+BENCHMARK = {
+    "grouped": [
+        case
+        for e, t, n, k in _PROJECTIONS
+        for case in (GroupedCase(t, n, k, groups=e), GroupedCase(t, k, n, layout="rr", groups=e))
+    ],
+    "grouped along K": [
+        GroupedCase(n, k, t, layout="cr", groups=e, form="k") for e, t, n, k in _PROJECTIONS
+    ],
+    "grouped decode": [
+        GroupedCase(256, 1536, 2048, skew=0.0),
+        GroupedCase(256, 2048, 768, skew=0.0),
+        GroupedCase(64, 5760, 2880, groups=32),
+    ],
+}

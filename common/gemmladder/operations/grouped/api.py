@@ -1,0 +1,70 @@
+"""`grouped_gemm()`, and the cheapest path that is right for a call. See dense/routing.py."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmladder.operations.arguments import check_options, check_tensors
+from gemmladder.operations.grouped import gradients, op
+from gemmladder.pytorch.modes import autocast, is_eager, needs_gradient, refuse_forward_mode
+from gemmladder.pytorch.private import are_func_transforms_active
+
+
+def grouped_gemm(
+    a: Tensor, b: Tensor, offsets: Tensor, *, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """Multiply each group by a matrix of its own, as `torch.nn.functional.grouped_mm` does.
+
+    (T, K) by (E, K, N) gives (T, N): the rows of group `e` are multiplied by `b[e]`. Rows past the
+    last offset give zeros. (M, T) by (T, N) gives (E, M, N): each group sums its own part of T.
+
+    Args:
+        a: (T, K) or (M, T), in fp16 or bf16, with any strides.
+        b: (E, K, N) or (T, N), of the same type.
+        offsets: (E,) in int32, on the GPU: where each group ends along T. The host never reads
+            them. One that is below an earlier one, or outside 0 to T, is clamped.
+        out_dtype: fp32 or the input type, which is the default.
+    """
+    check_tensors({"a": a, "b": b, "offsets": offsets}, {})
+    check_options(None, out_dtype)
+    a, b, _ = autocast(a, b, None)
+    return _product(a, b, offsets, out_dtype)
+
+
+def grouped_gate(a: Tensor, b: Tensor, offsets: Tensor, activation: str) -> Tensor:
+    """`act(g) * u`, where `g` and `u` are the left and right halves of the grouped product."""
+    a, b, _ = autocast(a, b, None)
+    result: Tensor = _route(True, a, b, offsets, activation, needs_gradient(a, b))[0]
+    return result
+
+
+def _product(a: Tensor, b: Tensor, offsets: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    result: Tensor = _route(False, a, b, offsets, out_dtype)
+    return result
+
+
+def _route(gated: bool, a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Any:
+    if is_eager(a, b, offsets) and not needs_gradient(a, b):
+        return (op.run_gated if gated else op.run_plain)(a, b, offsets, *options)
+    refuse_forward_mode()
+    if are_func_transforms_active():
+        return _Transformed.apply(a, b, offsets, *options)
+    return (op.grouped_gate if gated else op.grouped_gemm)(a, b, offsets, *options)
+
+
+class _Transformed(torch.autograd.Function):
+    """`torch.func` does not use the gradient that is registered with an operator."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(gradients.remember)
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, offsets: Tensor, option: Any, *keep: bool) -> Any:
+        if keep:
+            return op.grouped_gate(a, b, offsets, option, True)
+        return op.grouped_gemm(a, b, offsets, option)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return gradients.differentiate(_product, ctx, *grads)

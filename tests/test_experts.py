@@ -1,0 +1,139 @@
+"""The implementation of transformers' experts, against transformers' own in float64."""
+
+import copy
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import stand_ins
+import test_grouped
+import torch
+from torch import nn
+
+moe = pytest.importorskip("transformers.integrations.moe", reason="transformers is optional")
+
+device = test_grouped.device  # the fixture
+
+EXPERTS, WIDTH, TOKENS, CHOICES = 5, 32, 23, 3
+
+
+def clamped_gate(self, both):
+    return both[..., ::2].clamp(max=0.5).sigmoid() * (both[..., 1::2] + 1)
+
+
+def interleaved_gate(self, both):
+    return self.act_fn(both[..., ::2]) * both[..., 1::2]
+
+
+def layer(where, inner=24, activation=nn.SiLU, gate=None, **flags):
+    class Experts(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.num_experts, self.act_fn = EXPERTS, activation()
+            first = (
+                ("gate_up_proj", 2 * inner) if flags.get("has_gate", True) else ("up_proj", inner)
+            )
+            for name, n, k in ((*first, WIDTH), ("down_proj", WIDTH, inner)):
+                shape = (k, n) if flags.get("is_transposed") else (n, k)
+                setattr(self, name, nn.Parameter(torch.randn(EXPERTS, *shape) / k**0.5))
+                if flags.get("has_bias"):
+                    setattr(self, f"{name}_bias", nn.Parameter(torch.randn(EXPERTS, n)))
+
+    if gate:
+        Experts._apply_gate = gate
+    torch.manual_seed(0)
+    config = SimpleNamespace(_experts_implementation="gemmladder")
+    return moe.use_experts_implementation(Experts, **flags)(config).to(where, torch.bfloat16)
+
+
+def outcome(experts, call=None, tokens=TOKENS):
+    """The result and every gradient. Expert 1 gets no token, and some choices are the sentinel."""
+    generator, like = torch.Generator().manual_seed(1), experts.down_proj
+    x, grad = torch.randn(2, tokens, WIDTH, generator=generator).bfloat16().to(like)
+    choices = torch.tensor([0, 2, 3, 4, EXPERTS])[
+        torch.randint(5, (tokens, CHOICES), generator=generator)
+    ]
+    weights = torch.rand(tokens, CHOICES, generator=generator).bfloat16().to(like)
+    leaves = [x.requires_grad_(), weights.requires_grad_(), *experts.parameters()]
+    choices = choices.to(like.device)
+    # transformers' batched form relies on a weight of 0 for the sentinel. Ours must not.
+    masked = weights * (choices < EXPERTS) if like.dtype == torch.float64 else weights
+    result = (experts if call is None else call)(x, choices, masked)
+    return [result, *torch.autograd.grad(result, leaves, grad.to(result.dtype))]
+
+
+def assert_agrees(experts, ours, gate=None):
+    exact = copy.deepcopy(experts).double()
+    exact.config._experts_implementation = "batched_mm"
+    if gate:
+        exact._apply_gate = gate.__get__(exact)
+    for mine, right in zip(ours, outcome(exact), strict=True):
+        assert (mine - right).norm() < 0.015 * right.norm()
+
+
+KINDS = {
+    "as Qwen3": {},
+    "transposed and wide": {"is_transposed": True, "inner": 40},
+    "as gpt-oss": {
+        "is_concatenated": False,
+        "is_transposed": True,
+        "has_bias": True,
+        "gate": clamped_gate,
+    },
+    "biased": {"has_bias": True},
+    "ungated": {"has_gate": False, "activation": nn.Sigmoid},
+    "a gate of its own": {"gate": clamped_gate},
+    "an activation of its own": {"activation": nn.Tanh},
+    "an odd width": {"inner": 12},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_each_kind_of_experts_agrees_in_its_result_and_gradients(device, kind):
+    experts = layer(device, **kind)
+    assert_agrees(experts, outcome(experts))
+
+
+def test_interleaved_weights_are_taken_so_with_the_usual_gate_too(device):
+    experts = layer(device, is_concatenated=False)
+    assert_agrees(experts, outcome(experts), interleaved_gate)
+
+
+def test_it_compiles_whole_and_runs_under_autocast(device):
+    torch.compiler.reset()
+    experts = layer(device)
+    assert_agrees(
+        experts, outcome(experts, torch.compile(experts, fullgraph=True, backend="aot_eager"))
+    )
+    with torch.autocast(device, torch.bfloat16):
+        ours = outcome(experts.float())
+    assert ours[0].dtype == torch.float32
+    assert_agrees(experts, ours)
+
+
+def test_no_tokens_give_gradients_of_zero(device):
+    result, *gradients = outcome(layer(device), tokens=0)
+    assert result.shape == (0, WIDTH) and not any(x.any() for x in gradients)
+
+
+def test_the_gate_is_fused_and_inference_stores_no_products(monkeypatch):
+    launched = stand_ins.emulate_gpu(monkeypatch)
+    x, weights = torch.ones(4, WIDTH).bfloat16(), torch.ones(4, 2)
+    with torch.no_grad():
+        layer("cpu")(x, torch.zeros(4, 2, dtype=torch.int64), weights)
+    assert [(it.activation, len(it.slots)) for it in launched] == [("silu", 4), (None, 4)]
+
+
+def test_what_the_kernels_do_not_take_is_left_to_transformers():
+    experts = layer("cpu").float()
+    assert_agrees(experts, outcome(experts))
+
+
+def test_importing_gemmladder_first_does_not_import_transformers_and_still_registers():
+    code = (
+        "import sys, gemmladder; assert 'transformers' not in sys.modules\n"
+        "from transformers.integrations import moe\n"
+        "assert 'gemmladder' in moe.ALL_EXPERTS_FUNCTIONS"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

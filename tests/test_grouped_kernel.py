@@ -1,0 +1,143 @@
+"""Lesson 19: its tiles, on Python's integers, and its every form, height and edge, on the GPU."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import sweep
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gemmladder import ConfigError, catalog
+from gemmladder.harness import cases, check, options, resources
+from gemmladder.harness.products.grouped import GroupedCase
+from gemmladder.kernels.groups import Tiling, count_stacks, tile_of
+from gemmladder.kernels.ragged import in_window
+from gemmladder.planning.families import grouped
+
+SOURCE = catalog.source(grouped.LESSON)
+FORMS = {
+    "rows": GroupedCase(8, 16, 8),
+    "k": GroupedCase(8, 16, 8, layout="cr", form="k"),
+    "gated": GroupedCase(8, 16, 8, form="gated"),
+}
+
+
+@given(
+    st.lists(st.integers(0, 40) | st.integers(0, 3000), min_size=1, max_size=12),
+    st.integers(1, 7),
+    st.sampled_from([(16, 256), (16, 64), (48, 240), (64, 256), (256, 256)]),
+    st.integers(1, 12),
+    st.integers(1, 132),
+)
+def test_the_tiles_cover_each_group_exactly_once(sizes, columns, heights, band, workers):
+    tiling, stored = Tiling(columns, *heights, band), np.zeros((sum(sizes), columns), np.int8)
+    tiles = np.array([count_stacks(tiling, rows) * columns for rows in sizes])
+    ends, after = np.cumsum(sizes), np.cumsum(tiles)
+
+    for worker in range(workers):
+        for position in range(worker, after[-1], workers):
+            (group,) = np.flatnonzero((after - tiles <= position) & (position < after))
+            index = int(position - (after - tiles)[group])
+            first, height, column = tile_of(tiling, sizes[group], index)
+            assert 0 < height <= tiling.most and first >= 0 and first + height <= sizes[group]
+
+            # A store moves whole units, and TMA drops what lies past the edge of the window.
+            row, window = in_window(ends[group] - sizes[group] + first, height, tiling.most)
+            rows = np.arange(row, row + -(-height // 16) * 16)
+            stored[window - tiling.most + rows[rows < tiling.most], column] += 1
+    assert (stored == 1).all()
+
+
+def test_a_group_is_cut_as_the_docstring_says():
+    tiling = Tiling(1, 16, 256, 8)
+    assert [tile_of(tiling, 300, index)[:2] for index in range(2)] == [(0, 160), (160, 140)]
+
+
+@pytest.mark.parametrize("form", ["k", "gated"])  # test_compile.py has the default
+def test_the_other_forms_compile_without_spilling(form):
+    assert resources.measure(resources.variant_for(SOURCE, FORMS[form])).spill_bytes == 0
+
+
+def test_a_form_that_is_not_the_products_is_refused():
+    with pytest.raises(ConfigError, match="--with form=k"):
+        resources.measure(resources.variant_for(SOURCE.with_constants({"ALONG_K": True})))
+
+
+def shapes(form):
+    """(rows that the offsets cut, the two other sizes, groups, skew, rows left over)."""
+    yield from [(1, 16, 1, 1, 0.0, 0), (5, 16, 8, 3, 0.0, 5), (1500, 272, 72, 1100, 0.5, 3)]
+    yield from [(9000, 784, 200, 7, 2.0, 700), (4000, 1040, 584, 70, 1.0, 0)]
+    for size in range(8, 265, 16):  # every height, or every depth of a last k-tile
+        yield 2 * size + 1, 144, 136, 2, 0.0, 1
+        yield size, 16 * size, 72, 1, 0.0, 0
+    for k_tiles in range(1, 35, 3):  # the ring starts, wraps and ends with few stages and with many
+        yield from ((rows, 272, 64 * k_tiles + 8, 3, 0.5, 0) for rows in (20, 700))
+
+
+def case_of(template, total, first, second, groups, skew, left_over):
+    m, n, k = (second, first, total) if template.form == "k" else (total, first, second)
+    return replace(template, m=m, n=n, k=k, groups=groups, skew=skew, left_over=left_over)
+
+
+def sweep_shapes(template, source, aligned=True):
+    sweep.skip_unless_runnable(source)
+    settings = itertools.cycle([(2, 132), (1, 3), (2, 4), (4, 8), (1, 132)])
+    for shape, (cluster, sms) in zip(shapes(template.form), settings, strict=False):
+        case = case_of(template, *shape)
+        try:
+            check.verify(
+                case, source.with_constants({"CLUSTER": cluster, "SMS": sms}), aligned=aligned
+            )
+        except Exception as error:
+            error.add_note(f"while running {case} on {sms} SMs in clusters of {cluster}")
+            raise
+
+
+def form_of(tile):
+    return "k" if tile.get("ALONG_K") else "gated" if tile.get("GATED") else "rows"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "tile", grouped.TILES, ids=lambda x: options.label(SOURCE.with_constants(x))
+)
+def test_each_kernel_on_the_menu(tile):
+    sweep_shapes(FORMS[form_of(tile)], SOURCE.with_constants(tile))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "dtype", "layout", "out_dtype", "aligned"),
+    [
+        ("rows", "bfloat16", "rr", None, True),
+        ("rows", "float16", "cr", "float32", True),
+        ("rows", "float16", "rc", None, False),
+        ("k", "float16", "rc", "float32", True),
+        ("k", "bfloat16", "cr", None, False),
+        ("gated", "float16", "rr", None, False),
+    ],
+)
+def test_other_types_and_layouts(form, dtype, layout, out_dtype, aligned):
+    sweep_shapes(
+        replace(FORMS[form], dtype=dtype, layout=layout, out_dtype=out_dtype), SOURCE, aligned
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", FORMS)
+def test_shared_memory_is_not_reused_too_early(form):
+    sweep.skip_unless_runnable(SOURCE)
+    operands = cases.plain(case_of(FORMS[form], 6000, 1040, 584, 40, 1.0, 9))
+    first, busy, side = operands.run(), torch.randn(2**24, device="cuda"), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    differences = torch.zeros((), dtype=torch.int64, device="cuda")
+    for _ in range(300):
+        with torch.cuda.stream(side):
+            busy.neg_()
+        differences += (operands.run() != first).sum()
+    torch.cuda.synchronize()
+    operands.check(first)
+    assert differences == 0
