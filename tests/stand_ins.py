@@ -112,6 +112,11 @@ def _run(variant, launched, table, alpha, beta, stream, *addresses):
             inputs = dict(zip(expression.operands, (x.double() for x in addends), strict=True))
             inputs[0] = formula(a, b.mT)
             results = expression._replace(constants=constants).in_torch(inputs, inputs[0])
+        elif "up_weight" in tensors:
+            up_weight = _fitted(tensors["up_weight"], d.shape[2], a.shape[2])
+            g, u = formula(a, b.mT), formula(a, up_weight.mT)
+            results = [ACTIVATIONS[variant.activation].forward(g) * u, g, u]
+            tensors |= {"d2": tensors["gate"], "d3": tensors["up"]} if "up" in tensors else {}
         else:
             c = addends[0] if addends else None
             results = [formula(a, b.mT, c, alpha, beta, it) for it in (variant.activation, None)]

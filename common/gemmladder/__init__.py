@@ -3,6 +3,7 @@
 from gemmladder.ahead import precompile
 from gemmladder.api import explain, gemm
 from gemmladder.errors import ArgumentError, ConfigError, DeviceError, GemmladderError
+from gemmladder.operations.gated.api import gated_linear, gated_mlp
 from gemmladder.operations.grouped.api import grouped_gemm
 from gemmladder.operations.quantize.op import quantize
 from gemmladder.operations.scaled.op import explain_scaled, scaled_gemm
@@ -25,6 +26,8 @@ __all__ = [
     "enable",
     "explain",
     "explain_scaled",
+    "gated_linear",
+    "gated_mlp",
     "gemm",
     "grouped_gemm",
     "linear",

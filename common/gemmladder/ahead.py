@@ -10,12 +10,15 @@ from torch import Tensor, nn
 
 from gemmladder.errors import ArgumentError, GemmladderError
 from gemmladder.harness.cases import LAYOUTS, Case, plain
+from gemmladder.harness.products.gated import GatedCase, GatedOperands
 from gemmladder.lesson import ALL_TYPES
 from gemmladder.operations.arguments import check_options, dtype_name
 from gemmladder.planning import families, planner
 from gemmladder.planning.device import H100, Device, arch_name
+from gemmladder.planning.problem import Problem
 from gemmladder.pytorch import modes, survey
 from gemmladder.pytorch.layers import Linear
+from gemmladder.pytorch.mlps import FusedMlp
 from gemmladder.runtime import cache, execution, gpu
 from gemmladder.runtime.variant import Variant
 
@@ -27,7 +30,7 @@ _WIDTHS = (8, 32, 48, 64, 512, 4096, 32768)
 def precompile(
     model: nn.Module | None = None, *, dtypes: Sequence[torch.dtype] | None = None,
     layouts: Sequence[str] = ("rc",), bias: bool = False, training: bool = False,
-    precision: str | None = None, arch: str | None = None,
+    precision: str | None = None, arch: str | None = None, gated: str | None = None,
 ) -> int:  # fmt: skip
     """Put on disk every kernel that the planner can choose, and return their count. Needs no GPU.
 
@@ -39,10 +42,11 @@ def precompile(
         training: whether to cover the two products of the backward pass too.
         precision: "tf32" covers those kernels too, as does allowing TF32 in torch or in a layer.
         arch: such as "sm_90". By default the current GPU's, or sm_90 if there is none.
+        gated: with no model, an activation for which to cover `gated_mlp` and `gated_linear` too.
     """
     names = None if dtypes is None else [_type_name(dtype) for dtype in _listed(dtypes)]
     if model is None:
-        forward = cases_for(names or ["bfloat16"], _listed(layouts), bias)
+        forward = cases_for(names or ["bfloat16"], _listed(layouts), bias, gated)
     else:
         forward = _cases_of(model, names)
         layers = (it for it in survey.modules_of(model).values() if isinstance(it, Linear))
@@ -50,14 +54,19 @@ def precompile(
     return build(kernels_for(forward, training, precision, arch))
 
 
-def cases_for(dtypes: Sequence[str], layouts: Sequence[str], bias: bool) -> Iterator[Case]:
+def cases_for(
+    dtypes: Sequence[str], layouts: Sequence[str], bias: bool, gated: str | None = None
+) -> Iterator[Case]:
     """Products of these kinds, with weights from tiny to huge."""
     if unknown := [layout for layout in layouts if layout not in LAYOUTS]:
         raise ArgumentError(f"a layout must be one of {LAYOUTS}, not {unknown[0]!r}")
+    check_options(gated)
     addends = (None, "row") if bias else (None,)
     kinds = itertools.product(_WIDTHS, _WIDTHS, dtypes, layouts, addends)
     for n, k, dtype, layout, addend in kinds:
         yield Case(1, n, k, dtype, layout, addend=addend, addend_dtype=dtype)
+        if gated:
+            yield GatedCase(1, n, k, dtype, layout, activation=gated)
 
 
 def kernels_for(
@@ -74,10 +83,17 @@ def kernels_for(
 
 def _on_offer(case: Case, precision: str | None, device: Device) -> Iterator[Variant]:
     try:
-        exact = plain(case, "meta").problem
+        operands = plain(case, "meta")
+        problems = operands.problems if isinstance(operands, GatedOperands) else [operands.problem]
     except ArgumentError:  # too large at this M, so no call can need it
         return
-    usual = exact._replace(precision=precision) if case.dtype == "float32" else exact
+    may_round = case.dtype == "float32" and case.product == "dense"
+    for problem in problems:
+        yield from _kernels_of(problem, precision if may_round else None, device)
+
+
+def _kernels_of(exact: Problem, precision: str | None, device: Device) -> Iterator[Variant]:
+    usual = exact._replace(precision=precision)
     # Choices that differ only in their run-time settings share a kernel.
     distinct = {
         (it.lesson, *it.tile.items(), it.transposed, it.settings.get("SLICES", 1) > 1): it
@@ -107,6 +123,10 @@ def _cases_of(model: nn.Module, dtypes: Sequence[str] | None) -> Iterator[Case]:
             for dtype in dtypes or [dtype_name(weight.dtype)]:
                 if dtype in ALL_TYPES and weight.numel():
                     yield from _uses(module, weight, dtype)
+        if isinstance(module, FusedMlp) and (fusion := module.gated_fusion):
+            down = getattr(module, fusion.recipe.down).weight
+            for dtype in set(dtypes or [dtype_name(down.dtype)]).intersection(ALL_TYPES):
+                yield GatedCase(1, *down.shape[::-1], dtype, activation=fusion.activation)
 
 
 def _uses(module: nn.Module, weight: Tensor, dtype: str) -> Iterator[Case]:
@@ -129,7 +149,13 @@ def _backward(case: Case) -> list[Case]:
     turned = {"r": "c", "c": "r"}
     of_a = (m, k, n, "r" + turned[b]) if a == "r" else (k, m, n, b + "c")
     of_b = (k, n, m, turned[a] + "r") if b == "r" else (n, k, m, "c" + a)
-    return [Case(*it[:3], case.dtype, it[3], case.batch) for it in (of_a, of_b)]
+    found = [Case(*it[:3], case.dtype, it[3], case.batch) for it in (of_a, of_b)]
+    if isinstance(case, GatedCase):  # A's gradient is a sum of two products
+        found += (
+            replace(found[0], addend="full", addend_dtype=case.dtype),
+            replace(case, training=True),
+        )
+    return found
 
 
 def _target(arch: str | None) -> Device:

@@ -30,6 +30,7 @@ NAMES = (
     "14-split-k",
     "15-balanced-tiles",
     "16-skinny",
+    "17-epilogue-fusion",
     "18-fp8",
     "19-grouped",
     "20-blackwell-split-k",

@@ -22,6 +22,9 @@ def precompile(
         typer.Option("--layout", help="By default rc, which is x @ W.T. May be repeated."),
     ] = None,
     bias: Annotated[bool, typer.Option("--bias", help="Each product with a bias too.")] = False,
+    gated: Annotated[
+        str | None, typer.Option(metavar="ACTIVATION", help="The gated products too, as with silu.")
+    ] = None,
     shapes_path: Annotated[
         Path | None,
         typer.Option("--shapes", metavar="CSV", help="Instead, bench's shapes, each at any M."),
@@ -35,9 +38,13 @@ def precompile(
     """Compile every kernel that the planner can choose for some products. Needs no GPU."""
     if shapes_path is None:
         names = [dtype.value for dtype in dtypes or [Dtype.BFLOAT16]]
-        cases = list(ahead.cases_for(names, [it.value for it in layouts or [Layout.RC]], bias))
-    elif dtypes or layouts or bias:
-        raise ArgumentError("--shapes describes the products: leave off --dtype, --layout, --bias")
+        cases = list(
+            ahead.cases_for(names, [it.value for it in layouts or [Layout.RC]], bias, gated)
+        )
+    elif dtypes or layouts or bias or gated:
+        raise ArgumentError(
+            "--shapes describes the products: leave off --dtype, --layout, --bias, --gated"
+        )
     else:
         cases = [shape.case for shape in shapes.read(shapes_path)]
     count = ahead.build(ahead.kernels_for(cases, training, precision, arch))

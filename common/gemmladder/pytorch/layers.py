@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from gemmladder.activations import ACTIVATIONS
 from gemmladder.errors import ArgumentError, DeviceError
-from gemmladder.operations.arguments import Options, check_options
+from gemmladder.operations.arguments import Options, check_flag, check_options
 from gemmladder.operations.dense import routing
 from gemmladder.planning.problem import Formula
-from gemmladder.pytorch import modes, survey
+from gemmladder.pytorch import mlps, modes, survey
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -77,7 +77,7 @@ class Linear(nn.Linear):
 
 def convert(
     model: Model, *, filter: Callable[[nn.Module, str], bool] | None = None,
-    precision: str | None = None,
+    precision: str | None = None, fuse: bool = False,
 ) -> Model:  # fmt: skip
     """Turn every `nn.Linear` in `model` into a `Linear`, in place, and return `model`.
 
@@ -87,15 +87,18 @@ def convert(
     Args:
         filter: is given each layer and its qualified name, and says whether to convert it.
         precision: as for `linear()`. The layers that were converted earlier get it too.
+        fuse: whether each Llama-style MLP is to run as one `gated_mlp()`.
     """
     check_options(None, precision=precision)
+    check_flag("fuse", fuse)
     modules = survey.chosen_modules(model, filter)
     for module in modules.values():
         if type(module) is nn.Linear and not survey.why_not_plain(module):
             module.__class__ = Linear
         if precision and isinstance(module, Linear):
             module.precision = precision
-    if concerns := survey.concerns(modules, Linear):
+    unfused = mlps.fuse(modules, Linear) if fuse else []
+    if concerns := unfused + survey.concerns(modules, Linear):
         warnings.warn("gemmladder.convert: " + " ".join(concerns), stacklevel=2)
     return model
 
@@ -103,6 +106,7 @@ def convert(
 def revert(model: Model) -> Model:
     """Undo `convert`, in place. A layer with a fused activation is no `nn.Linear`, so it stays."""
     for module in survey.modules_of(model).values():
+        mlps.unfuse(module)
         if type(module) is Linear and not module.activation:
             for option in ("activation", "precision"):
                 vars(module).pop(option, None)

@@ -67,6 +67,19 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling `module` runs hooks of its own."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """The same for the hooks that every module runs."""
+    it = torch.nn.modules.module
+    forward = it._global_forward_hooks or it._global_forward_pre_hooks
+    return bool(forward or it._global_backward_hooks or it._global_backward_pre_hooks)
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

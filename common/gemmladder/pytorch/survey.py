@@ -61,13 +61,13 @@ def why_not_plain(layer: nn.Module) -> str | None:
     return None
 
 
-def unreached(reasons: Iterable[tuple[str, str]]) -> list[str]:
+def unreached(reasons: Iterable[tuple[str, str]], verb: str = "reach") -> list[str]:
     """Turns the names of modules, each with a reason, into a sentence for each reason."""
     missed = defaultdict(list)
     for name, reason in reasons:
         missed[reason].append(name or "the model itself")
     return [
-        f"It does not reach {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)} ({why})."
+        f"It does not {verb} {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)} ({why})."
         for why, names in missed.items()
     ]
 

@@ -1,0 +1,170 @@
+"""The test products of `gated_linear`. B holds the gate's weight and the up projection's."""
+
+import functools
+import math
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gemmladder
+from gemmladder.activations import ACTIVATIONS
+from gemmladder.catalog import Constants
+from gemmladder.errors import ArgumentError
+from gemmladder.harness import reference
+from gemmladder.harness.cases import Case, Draw, Operands
+from gemmladder.operations.dense import checks as dense
+from gemmladder.operations.fused import checks as fused
+from gemmladder.operations.gated import checks, eager, epilogues
+from gemmladder.operations.gated.gate import gate
+from gemmladder.planning import gating, planner
+from gemmladder.planning.device import Device
+from gemmladder.planning.plan import Plan
+from gemmladder.planning.planner import Kernel
+from gemmladder.planning.problem import Problem
+
+_BAND_ELEMENTS = 2**24  # of the float64 check
+
+
+@dataclass(frozen=True)
+class GatedCase(Case):
+    """`n` is the result's width. In `training`, the two products are stored as well."""
+
+    activation: str = "silu"
+    product: str = field(default="gated", repr=False)
+    training: bool = False
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} gated{', training' * self.training}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * super().flops
+
+    @property
+    def moved_bytes(self) -> int:
+        m, n, k, results = self.m, self.n, self.k, 3 if self.training else 1
+        return getattr(torch, self.dtype).itemsize * (m * k + 2 * n * k + results * m * n)
+
+    def operands(self, draw: Draw) -> "GatedOperands":
+        if self.addend or self.batch is not None or self.out_dtype not in (None, self.dtype):
+            raise ArgumentError("a gated product has no addend or batch, and only one type")
+        x = draw.matrix((self.m, self.k), self.dtype, self.layout[0])
+        weights = draw.matrix((self.k, 2 * self.n), self.dtype, self.layout[1])
+        if not draw.integers:  # or the gate would be far out on the activation's straight parts
+            weights /= math.sqrt(max(self.k, 1))
+        return GatedOperands(self, x, weights, None)
+
+    @classmethod
+    def ragged(cls, constants: Constants) -> list[Case]:
+        m, n, k = constants["TILE_M"], constants["TILE_N"], constants["TILE_K"]
+        deep = (constants["MAX_STAGES"] + 1) * k + 8
+        return [
+            cls(3 * m - 8, 2 * n - 8, deep),
+            cls(m + 8, n + 8, deep, "float16", "cc", activation="gelu_tanh", training=True),
+            cls(m + 1, 70 * n + 8, k + 8, training=True),  # some blocks take a second tile
+        ]
+
+
+@dataclass(frozen=True)
+class GatedOperands(Operands):
+    case: GatedCase
+
+    @property
+    def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """`x` and the two weights."""
+        return self.a, self.b.T[: self.case.n], self.b.T[self.case.n :]
+
+    @property
+    def problem(self) -> Problem:
+        return checks.pose(*self.inputs, self.case.activation, self.case.training, self.out)
+
+    @property
+    def problems(self) -> list[Problem]:
+        """Those of either way to compute it, and in training the down projection's backward one."""
+        (x, gate_weight, up_weight), case = self.inputs, self.case
+        kept, after_up = (
+            x.new_empty(case.m, case.n),
+            epilogues.after_up(case.activation, case.training),
+        )
+        found = [
+            self.problem,
+            dense.describe(x, gate_weight.T, out_dtype=torch.float32),
+            fused.pose(x, up_weight.T, [kept.float()], after_up)[0],
+        ]
+        if case.training:
+            grad, down_weight = x.new_empty(x.shape), x.new_empty(case.k, case.n)
+            after_down = epilogues.after_down(case.activation)
+            found.append(fused.pose(grad, down_weight, [kept, kept], after_down)[0])
+        return found
+
+    def plan(self, device: Device, kernel: Kernel = None) -> Plan:
+        """Of two kernels, the second's."""
+        one = kernel is not None or gating.prefers_one_kernel(self.problem, device)
+        return planner.plan(self.problem if one else self.problems[2], device, kernel)
+
+    def results(self, kernel: Kernel = None) -> list[Tensor]:
+        case = self.case
+        if kernel is None:
+            return eager.product(*self.inputs, case.activation, case.training)
+        return eager.in_one_kernel(*self.inputs, case.activation, case.training, kernel, self.out)
+
+    def run(self, kernel: Kernel = None) -> Tensor:
+        return self.results(kernel)[0]
+
+    def public(self) -> Tensor:
+        return gemmladder.gated_linear(*self.inputs, activation=self.case.activation)
+
+    def baseline(self) -> Tensor:
+        """One product with both weights, and then a compiled kernel for the gate."""
+        result: Tensor = compiled(_gate_halves, self.case)(self.case.activation, self.a @ self.b)
+        return result
+
+    def check(
+        self, result: Tensor, *,
+        exact: bool = False, tile: tuple[int, int] | None = None, precision: str | None = None,
+    ) -> None:  # fmt: skip
+        (x, *weights), case = self.inputs, self.case
+        if result.shape != (case.m, case.n) or result.dtype != x.dtype:
+            raise reference.WrongResult(f"the result of {case} is {result.shape} {result.dtype}")
+        height = max(_BAND_ELEMENTS // max(case.n, case.k, 1), 1)
+        for rows, band in zip(x.split(height), result.split(height), strict=True):
+            check(band, rows, *weights, activation=case.activation, exact=exact, tile=tile)
+
+
+def check(
+    result: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor, *,
+    activation: str, exact: bool = False, tile: tuple[int, int] | None = None,
+) -> None:  # fmt: skip
+    """As `reference.check`. Each factor's error counts in proportion to the other factor."""
+    x, weights = x.double(), [weight.double().T for weight in (gate_weight, up_weight)]
+    g, u = (x @ weight for weight in weights)
+    g_error, u_error = (reference.summing_error(x, weight) * (not exact) for weight in weights)
+    opened = ACTIVATIONS[activation].forward(g)
+    error = reference.activation_error(g, g_error) * (u.abs() + u_error) + opened.abs() * u_error
+    rounds_once = exact and not ACTIVATIONS[activation].smooth
+    reference.compare(result, opened * u, None if rounds_once else error, tile)
+
+
+def _gate_halves(activation: str, both: Tensor) -> Tensor:
+    return gate(activation, *both.chunk(2, dim=1))
+
+
+@functools.cache
+def compiled(function: Callable[..., Any], case: Case) -> Callable[..., Any]:
+    """`function`, compiled for this case's sizes alone. torch limits the compiles of one code."""
+    copy = types.FunctionType(function.__code__.replace(), function.__globals__)
+    return torch.compile(copy, dynamic=False, fullgraph=True)
+
+
+CASE = GatedCase
+BENCHMARK = {
+    "gated": [
+        GatedCase(4096, 14336, 4096),
+        GatedCase(8192, 3072, 1024),
+        GatedCase(16, 14336, 4096),
+    ]
+}

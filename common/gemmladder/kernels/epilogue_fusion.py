@@ -1,0 +1,1 @@
+../../../17-epilogue-fusion/epilogue_fusion.py

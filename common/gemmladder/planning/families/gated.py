@@ -1,0 +1,49 @@
+"""Lesson 17: the gate and the up projection in one kernel."""
+
+from collections.abc import Iterator
+
+from gemmladder import catalog
+from gemmladder.blocks import budget
+from gemmladder.catalog import Constants
+from gemmladder.lesson import ROW_MAJOR
+from gemmladder.planning import cost
+from gemmladder.planning.device import Device
+from gemmladder.planning.families.persistent import RATES
+from gemmladder.planning.family import Choice, is_half_on_hopper
+from gemmladder.planning.placement import fits
+from gemmladder.planning.problem import Problem
+
+LESSON = "17-epilogue-fusion"
+PRODUCT = "gated"
+TILES: tuple[Constants, ...] = tuple({"TILE_N": n} for n in (128, 96, 64))
+
+
+def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
+    """Two dense products take in place what this kernel would need a copy of."""
+    weights = problem.b, problem.operands["up_weight"]
+    in_place = all(fits(x, ROW_MAJOR) for x in weights) and fits(problem.d, ROW_MAJOR, True)
+    return is_half_on_hopper(problem, device) and (asked_for or in_place)
+
+
+def choices(problem: Problem, device: Device) -> Iterator[Choice]:
+    """Priced as lesson 13, whose main loop it runs, with a tile as wide as both accumulators."""
+    (m, n, _, _), results = problem.mnkl, len(problem.results)
+    facts = cost.facts_of(problem, device)._replace(out_bytes=results)  # for each pair of sums: 2
+    for tile in TILES:
+        it = catalog.source(LESSON).constants | dict(tile)
+        tile_m, tile_n, tile_k = shape = it["TILE_M"], it["TILE_N"], it["TILE_K"]
+        stages = min(budget.gated_stages(shape, it["PIECE_N"], results), it["MAX_STAGES"])
+        rows, columns = -(-m // tile_m), -(-n // tile_n)
+        unparked = max(2 * tile_n - 192, 0) / tile_n
+        pairs = rows > 1 and device.resident_clusters(2)
+        for cluster in (1,) if not pairs else (1, 2) if rows % 2 else (2,):
+            clusters = -(-rows // cluster) * columns
+            x = cost.side(problem.a, tile_m)
+            weights = cost.side(problem.b._replace(shape=(2 * n, facts.k, 1)), 2 * tile_n, cluster)
+            work = cost.count(
+                facts, *((weights, x) if rows > 1 else (x, weights)), 2 * tile_m * tile_n, tile_k,
+                stages, clusters * cluster, -(-clusters // device.resident_clusters(cluster)),
+                max(unparked, 0.2), facts.smooth * unparked,
+            )  # fmt: skip
+            us = facts.copies_us + cost.microseconds(work, RATES)
+            yield Choice(LESSON, tile, {"CLUSTER": cluster}, us, work)
