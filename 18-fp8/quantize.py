@@ -21,7 +21,7 @@ from gemmladder.epilogue import Epilogue, is_row_major
 from gemmladder.lesson import ALL_TYPES, ANY_STRIDES, ROW_MAJOR, Access, Lesson, Targets, require
 
 PER_THREAD = 32  # elements that a thread holds, all loaded before the first is used
-RUN = 8  # of those, how many are neighbours, where the rows are aligned
+RUN = 16  # of those, how many are neighbours, where the rows are aligned
 MIN_THREADS = 128  # a thread block holds several teams if they are smaller than this
 TWO_PASSES = False  # several tiles share a scale
 DEPENDENT_LAUNCH = False  # needs sm_90 or later

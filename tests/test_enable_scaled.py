@@ -58,7 +58,7 @@ def product(a, b, scale_a, scale_b):
         ("tensor", (E5M2, E4M3), torch.float32, {}),
         ("row", (E4M3, E4M3), torch.bfloat16, {"bias": True}),
         ("row", (E4M3, E5M2), torch.bfloat16, {}),
-        ("block", (E4M3, E4M3), torch.bfloat16, {}),
+        ("block", (E4M3, E4M3), torch.bfloat16, {"bias": True}),
     ],
     ids=str,
 )
@@ -81,6 +81,16 @@ def test_each_recipe_is_served_in_each_form(device, recipe, types, dtype, option
         if device == "cuda":  # the CPU's kernel has fewer recipes
             assert_as_torch(call)
     assert set(usage().served) == {"_scaled_mm", "_scaled_mm_v2"} and not usage().left
+
+
+def test_block_scales_that_are_not_in_whole_fours_along_k(device):
+    """torch 2.11's `_scaled_mm` takes these and reads them wrongly. `scaled_mm` wants padding."""
+    a, b, scale_a, scale_b = given = operands(device, "block", k=384)
+    padded = functional.pad(scale_b.T, (0, 1), value=torch.nan).T
+    named = scale_a, NAMED["block"][0], padded, NAMED["block"][1]
+    with enable():
+        results = scaled(given), functional.scaled_mm(a, b, *named)
+    assert all(torch.equal(it, product(*given).bfloat16()) for it in results)
 
 
 def scaled(given, **options):

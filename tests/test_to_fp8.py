@@ -9,9 +9,10 @@ import stand_ins
 import torch
 from on_gpu import capture
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import gemmladder
-from gemmladder import ArgumentError, Fp8Linear, ahead, to_fp8
+from gemmladder import ArgumentError, Fp8Linear, to_fp8
 from gemmladder.operations.quantize import reference
 from gemmladder.runtime import gpu
 
@@ -58,7 +59,7 @@ def test_a_layer_is_near_its_original_and_nearer_its_imitation(device, block, le
     result = layer(x)
     assert (result.shape, result.dtype) == ((*leading, 400), x.dtype)
     assert 0.01 < error(result, stock(x)) < 0.05
-    assert error(result.view(-1, 400), layer.by_torch(x.view(-1, 272), torch.float32)) < 0.003
+    assert error(result.view(-1, 400), layer.imitate(x.view(-1, 272))) < 0.003
 
 
 @every_recipe
@@ -85,7 +86,7 @@ def test_no_tokens_autocast_and_a_fused_activation(device):
     with torch.autocast(device, torch.bfloat16):
         result = layer(x)
     assert result.dtype == torch.bfloat16 and result.min() == 0
-    assert error(result, layer.by_torch(x, torch.float32)) < 0.003
+    assert error(result, layer.imitate(x)) < 0.003
 
 
 @every_recipe
@@ -239,13 +240,20 @@ def test_a_graph_replays_on_new_inputs(block):
     assert torch.equal(result, model(x))
 
 
+def test_an_input_with_any_strides(device):
+    layer, x = to_fp8(mlp(device))[0], inputs(3, 6, device=device)
+    off_by_one = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+    for view in (x[:, -1:], x.transpose(0, 1), x[:1].expand_as(x), off_by_one, torch._neg_view(x)):
+        assert torch.equal(layer(view), layer(view.clone(memory_format=torch.contiguous_format)))
+
+
 @every_recipe
-def test_precompile_covers_what_a_layer_launches(monkeypatch, block):
-    launched, wanted = stand_ins.emulate_gpu(monkeypatch), set()
-    monkeypatch.setattr(ahead, "build", wanted.update)
-    model = to_fp8(mlp(), block=block)
-    gemmladder.precompile(model, arch="sm_90")
-    launched.clear()
-    for tokens in (1, 7, 40, 300):
-        model(inputs(tokens))
-    assert set() < set(launched) <= wanted
+def test_a_layer_is_quantize_and_then_scaled_gemm_at_any_size(device, block):
+    layer = to_fp8(nn.Linear(131, 77, device=device, dtype=torch.bfloat16), block=block)
+    x = inputs(9, device=device)[:, :131].contiguous()
+    a, scale_a = gemmladder.quantize(x, (1, 128) if block == (128, 128) else block)
+    right = gemmladder.scaled_gemm(a, layer.weight.T, scale_a, layer.weight_scale_inv.T, layer.bias)
+    assert torch.equal(layer(x), right)
+    with FlopCounterMode(display=False) as counter:
+        assert torch.equal(layer(x), right)
+    assert counter.get_total_flops() == 2 * 9 * 77 * 131

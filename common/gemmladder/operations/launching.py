@@ -29,7 +29,7 @@ def launch(
     `pose` is called only for a new kind of call, so `options` must hold all else that it reads,
     and tell this product from the others.
     """
-    key = (options, kernel, private.sm_carve_out(), *map(_kind, tensors.values()))
+    key = (options, kernel, private.sm_carve_out(), *map(kind_of, tensors.values()))
     if (call := dispatch.prepared.get(key)) is None:
         if any(map(arguments.is_lazy, tensors.values())):
             tensors = {k: x if x is None else arguments.written_out(x) for k, x in tensors.items()}
@@ -61,7 +61,8 @@ def plan_for(problem: Problem, tensors: Tensors, kernel: Kernel = None) -> tuple
     return planner.plan(problem, device, kernel), index
 
 
-def _kind(x: Tensor | None) -> Hashable:
+def kind_of(x: Tensor | None) -> Hashable:
+    """All of a tensor that a plan can depend on."""
     if x is None:
         return None
     address = arguments.address_of(x)

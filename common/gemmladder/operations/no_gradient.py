@@ -33,19 +33,6 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ]
 
 
-class Attach(torch.autograd.Function):
-    """`Attach.apply(result, x, name)` does the same for a result that torch computed from `x`."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, x: Tensor, name: str) -> Tensor:
-        ctx.missing = x.shape, x.dtype, name
-        return result.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
-        return None, _missing_gradient(grad, *ctx.missing), None
-
-
 @torch.library.impl(_NAME, "default")
 def _refuse(grad: Tensor, shape: list[int], dtype: torch.dtype, of: str) -> Tensor:
     raise ArgumentError(

@@ -26,8 +26,10 @@ def plan(problem: Problem, block: Block, device: Device, kernel: Source | None =
             f"which has no {source.lesson.targets.needs}"
         )
     placed = place(problem, source.lesson.access)
-    if placed["d"].form is Form.STRIDED and problem.a.strides[1] <= 1:
-        placed["a"] = Placement(problem.a, Form.STRIDED)  # aligning it would gain nothing
+    if placed["d"].form is Form.STRIDED:  # elements move one by one, each with an address to keep
+        source = source.with_constants({"PER_THREAD": 16})
+        if problem.a.strides[1] <= 1:
+            placed["a"] = Placement(problem.a, Form.STRIDED)  # aligning it would gain nothing
 
     per_thread = source.constants["PER_THREAD"]
     height, across, two_passes = _team(problem.a, block, per_thread)

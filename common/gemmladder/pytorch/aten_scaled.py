@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import ScalingType
 
 from gemmladder.operations.scaled import eager
+from gemmladder.planning.placement import round_up
 from gemmladder.pytorch import aten
 from gemmladder.pytorch.aten import INVALID, Unserved
 from gemmladder.pytorch.modes import FLOATS
@@ -40,11 +41,11 @@ def _scaled_mm(
     if dtype not in FLOATS or scale_result is not None:
         raise Unserved("the result is FP8, or has a scale")
     _check_operands(a, b, bias, dtype, out)
-    recipe = _recipe(a, b, scale_a, scale_b)
+    recipe = _recipe(a, b, scale_a, scale_b, padded=named == "block")
     if named not in (None, recipe):
         raise Unserved(_OTHER_RECIPE)
-    if recipe == "block" and (use_fast_accum or bias is not None or len(a) % 4):
-        raise Unserved("cuBLAS may refuse block scales with these arguments")
+    if recipe == "block" and (use_fast_accum or len(a) % 4):
+        raise Unserved("torch refuses block scales with fast accumulation, or with this M")
     if out is not None and not out.numel():
         out.resize_(len(a), b.shape[1])
     return eager.product(a, b, scale_a, scale_b, bias, None, dtype, use_fast_accum, out)
@@ -62,8 +63,9 @@ def _scaled_mm_v2(
     single = len(scales_a) == len(scales_b) == len(recipes_a) == 1
     if not (named and single) or any(swizzles_a) or any(swizzles_b) or contraction_dim:
         raise Unserved(_OTHER_RECIPE)
+    scale_b = _unpadded(scales_b[0], a, b) if named == "block" else scales_b[0]
     return _scaled_mm(
-        invariant, a, b, scales_a[0], scales_b[0], bias, None, out_dtype, use_fast_accum,
+        invariant, a, b, scales_a[0], scale_b, bias, None, out_dtype, use_fast_accum,
         out=out, named=named,
     )  # fmt: skip
 
@@ -72,6 +74,20 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     **aten.forms("_scaled_mm", _scaled_mm),
     **aten.forms("_scaled_mm_v2", _scaled_mm_v2),
 }
+
+
+def _unpadded(scale_b: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """That function wants the block scales of `b` in whole fours along K, and no e5m2."""
+    if not (a.dtype == b.dtype == _E4M3 and b.ndim == scale_b.ndim == 2):
+        raise Unserved(_OTHER_RECIPE)
+    blocks = _blocks(len(b))
+    if len(scale_b) != round_up(blocks, 4) or not scale_b.T.is_contiguous():
+        raise Unserved(_OTHER_RECIPE)
+    return scale_b[:blocks]
+
+
+def _blocks(size: int) -> int:
+    return (size + 127) // 128
 
 
 def _check_operands(
@@ -93,7 +109,7 @@ def _check_operands(
         raise Unserved(INVALID)
 
 
-def _recipe(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str:
+def _recipe(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, padded: bool) -> str:
     """The first that fits, in torch's order."""
     m, (k, n) = len(a), b.shape
     shapes = scale_a.shape, scale_b.shape
@@ -101,8 +117,7 @@ def _recipe(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str:
         return "tensor"
     if shapes == ((m, 1), (1, n)) and scale_a.is_contiguous() and scale_b.is_contiguous():
         return "row"
-    # cuBLAS reads the scales of `b` four at a time along K, so torch is right only if they come so.
-    if k % 512 == 0 and shapes == ((m, k // 128), (k // 128, (n + 127) // 128)):
-        if scale_a.T.is_contiguous() and scale_b.T.is_contiguous():
+    if shapes == ((m, _blocks(k)), (_blocks(k), _blocks(n))):
+        if scale_a.T.is_contiguous() and (padded or scale_b.T.is_contiguous()):
             return "block"
     raise Unserved(_OTHER_RECIPE)

@@ -7,15 +7,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from gemmladder.activations import ACTIVATIONS
-from gemmladder.errors import ArgumentError, DeviceError
-from gemmladder.operations import no_gradient
-from gemmladder.operations.arguments import dtype_name
+from gemmladder.operations.fp8_linear import fp8_linear, imitate
 from gemmladder.operations.quantize import checks, reference
 from gemmladder.operations.quantize.op import quantize
-from gemmladder.operations.scaled.op import scaled_gemm
 from gemmladder.planning.quantization import Block
 from gemmladder.pytorch import modes, survey
 from gemmladder.pytorch.layers import Linear, Model
@@ -41,48 +36,15 @@ class Fp8Linear(nn.Module):
     activation: str | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dtype not in modes.FLOATS or input.shape[-1:] != (self.in_features,):
-            raise ArgumentError(
-                f"this FP8 layer takes (..., {self.in_features}) in float16, bfloat16 or float32, "
-                f"not {tuple(input.shape)} in {dtype_name(input.dtype)}"
-            )
-        x, dtype = input.flatten(0, -2) if input.ndim > 1 else input[None], modes.cast_type(input)
-        result = None
-        if modes.is_on_gpu(x) or x.is_meta:
-            try:  # noqa: SIM105, since `suppress` costs the host a microsecond
-                result = self.by_kernels(x, dtype)
-            except DeviceError:
-                pass  # `to_fp8` has warned of it
-        if result is None:
-            result = self.by_torch(x, dtype)
-        return result if input.ndim == 2 else result.view(*input.shape[:-1], self.out_features)
+        return fp8_linear(
+            input, self.weight, self.weight_scale_inv, self.bias, self.block, self.activation
+        )
 
-    @property
-    def input_block(self) -> Block:
-        return (1, 128) if self.block == (128, 128) else self.block
-
-    def by_kernels(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        values, scales = quantize(x, self.input_block)
-        bias = self.bias
-        if bias is not None and bias.dtype != dtype:
-            bias = bias.float()
-        return scaled_gemm(
-            values, self.weight.T, scales, self.weight_scale_inv.T, bias,
-            activation=self.activation, out_dtype=dtype,
-        )  # fmt: skip
-
-    def by_torch(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """The same roundings around a product in fp32, for a device with no FP8 kernel."""
-        rounded = reference.dequantize(*reference.quantize(x, self.input_block), self.input_block)
-        weight = reference.dequantize(self.weight, self.weight_scale_inv, self.block)
-        bias = None if self.bias is None else self.bias.detach().float()
-        with torch.autocast(x.device.type, enabled=False):
-            result = functional.linear(rounded, weight, bias)
-        if self.activation:
-            result = ACTIVATIONS[self.activation].forward(result)
-        if modes.needs_gradient(x):
-            result = no_gradient.Attach.apply(result, x, "Fp8Linear")
-        return result.to(dtype)
+    def imitate(self, input: Tensor) -> Tensor:
+        """`forward` in torch, in fp32 and with the same roundings to FP8, to check it against."""
+        return imitate(
+            input, self.weight, self.weight_scale_inv, self.bias, self.block, self.activation
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.half()` and `.to(dtype)` leave integers alone, so they are shown only the bits."""

@@ -19,7 +19,7 @@ from gemmladder.runtime.execution import Execution
 _Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a shape, strides and a type
 
 
-class _Prepared(NamedTuple):
+class Prepared(NamedTuple):
     gpu: int
     values: _Form
     scales: _Form
@@ -28,8 +28,7 @@ class _Prepared(NamedTuple):
 
 def quantize(x: Tensor, block: Block, kernel: Source | None = None) -> tuple[Tensor, Tensor]:
     """`quantize()` of a dense tensor, with a `block` that has been checked."""
-    address = arguments.address_of(x)
-    call = _prepare(x.shape, x.stride(), x.dtype, x.device, address % VECTOR_BYTES, block, kernel)
+    call, address = prepare(x, block, kernel), arguments.address_of(x)
     if private.current_device() != call.gpu:
         with torch.cuda.device(call.gpu):
             return quantize(x, block, kernel)
@@ -47,11 +46,16 @@ def quantize(x: Tensor, block: Block, kernel: Source | None = None) -> tuple[Ten
     return results
 
 
+def prepare(x: Tensor, block: Block, kernel: Source | None = None) -> Prepared:
+    misalignment = arguments.address_of(x) % VECTOR_BYTES
+    return _prepare(x.shape, x.stride(), x.dtype, x.device, misalignment, block, kernel)
+
+
 @functools.lru_cache(dispatch.MAX_PREPARED)
 def _prepare(
     shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device,
     misalignment: int, block: Block, kernel: Source | None,
-) -> _Prepared:  # fmt: skip
+) -> Prepared:  # fmt: skip
     x = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
     checks.check_input(x, block)
     index = arguments.common_gpu(x=torch.empty(0, device=device))
@@ -63,4 +67,4 @@ def _prepare(
         plan = quantization.plan(problem, block, gpu.describe(index), kernel)
         execution = Execution(plan, ("a", "d", "scales"))
     forms = [(tuple(it.shape), it.stride(), it.dtype) for it in (values, scales)]
-    return _Prepared(index, forms[0], forms[1], execution)
+    return Prepared(index, forms[0], forms[1], execution)
