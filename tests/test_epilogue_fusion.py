@@ -1,4 +1,6 @@
-"""Lesson 17's kernel, in every configuration that the planner offers."""
+"""Lesson 17's kernels, in every configuration that the planner offers."""
+
+import itertools
 
 import pytest
 import torch
@@ -9,9 +11,25 @@ from gemmladder.harness import check, reference
 from gemmladder.harness.cases import guarded, plain
 from gemmladder.harness.products.gated import GatedCase
 from gemmladder.harness.resources import measure, variant_for
+from gemmladder.planning.families import gated_split_k
 from gemmladder.planning.families.gated import LESSON, TILES
 
+CONFIGURATIONS = [
+    *((LESSON, {**tile, "CLUSTER": cluster}) for tile in TILES for cluster in (1, 2)),
+    *((gated_split_k.LESSON, {**tile, "SPLIT": 2}) for tile in gated_split_k.TILES),
+]
+
 every_tile = pytest.mark.parametrize("tile", TILES, ids=lambda tile: str(tile["TILE_N"]))
+
+
+def verify(case, kernel):
+    """Every result, the two kept products included."""
+    check.verify(case, kernel)
+    if case.training:
+        operands = guarded(case, integers=True)
+        x, *weights = operands.inputs
+        for kept, weight in zip(operands.results(kernel)[1:], weights, strict=True):
+            reference.check(kept, x, weight.T, exact=True)
 
 
 @every_tile
@@ -60,30 +78,35 @@ def test_sweep(tile, training):
     shapes += [(520, 392, k) for k in range(64, 14 * 64, 72)]
     for i, shape in enumerate(shapes):
         kernel = forced(LESSON, **tile, CLUSTER=1 + i % 2, SMS=(4, 6, 132)[i % 3])
-        case = GatedCase(*shape, dtype, layout, activation="relu", training=training)
-        check.verify(case, kernel)
-        operands = guarded(case, integers=True)
-        x, *weights = operands.inputs
-        for kept, weight in zip(operands.results(kernel)[1:], weights[: 2 * training], strict=True):
-            reference.check(kept, x, weight.T, exact=True)
+        verify(GatedCase(*shape, dtype, layout, activation="relu", training=training), kernel)
 
 
 @pytest.mark.gpu
-@every_tile
-@pytest.mark.parametrize("cluster", [1, 2])
-def test_the_halves_keep_their_order(tile, cluster):
-    operands = plain(GatedCase(300, 136, 8, activation="relu"))
+@pytest.mark.parametrize("number", range(len(gated_split_k.TILES)))
+def test_sweep_of_few_rows(number):
+    """With a short K, some blocks have no k-tile."""
+    dtype, layout = ("float16", "cc") if number == 2 else ("bfloat16", "rc")
+    shapes = (1, 8, 8), (5, 136, 72), (16, 200, 1160), (130, 264, 3000), (33, 131, 77)
+    for shape, split in itertools.product(shapes, (1, 2, 3, 4)):
+        kernel = forced(gated_split_k.LESSON, **gated_split_k.TILES[number], SPLIT=split)
+        verify(GatedCase(*shape, dtype, layout, activation="relu", training=number != 1), kernel)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("lesson", "constants"), CONFIGURATIONS)
+def test_the_halves_keep_their_order(lesson, constants):
+    operands = plain(GatedCase(300, 136, 8, activation="relu", training=True))
     x, gate_weight, up_weight = operands.inputs
     x.fill_(1), gate_weight.fill_(1 / 8), up_weight.zero_()
     up_weight[:, 0] = torch.arange(136)
-    result = operands.run(forced(LESSON, **tile, CLUSTER=cluster))
+    result = operands.run(forced(lesson, **constants))
     assert torch.equal(result, up_weight[:, 0].expand(300, 136))
 
 
 @pytest.mark.gpu
-@every_tile
-def test_bits_repeat_beside_a_busy_stream_and_in_a_graph(tile):
-    kernel, other = forced(LESSON, **tile), torch.cuda.Stream()
+@pytest.mark.parametrize(("lesson", "constants"), CONFIGURATIONS[1::5])
+def test_bits_repeat_beside_a_busy_stream_and_in_a_graph(lesson, constants):
+    kernel, other = forced(lesson, **constants), torch.cuda.Stream()
     operands = plain(GatedCase(1100, 4104, 200, activation="relu", training=True))
     first, noise = torch.stack(operands.results(kernel)), torch.empty(2**25, device="cuda")
     operands.check(first[0])

@@ -225,7 +225,7 @@ def test_a_captured_step_reads_its_new_inputs(rows):
     operands.check(found[0])
 
 
-def test_many_rows_take_one_kernel_and_few_take_two():
+def test_two_kernels_take_what_one_cannot():
     def in_one_kernel(*mnk, device=H100, **fields):
         return gating.prefers_one_kernel(plain(GatedCase(*mnk, **fields), "meta").problem, device)
 
@@ -235,7 +235,7 @@ def test_many_rows_take_one_kernel_and_few_take_two():
         assert not in_one_kernel(5000, n, k, layout="rr")  # the weights would be copied
         assert not in_one_kernel(5000, n + 1, k)  # and here the result
         assert not in_one_kernel(5000, n, k, device=replace(H100, arch="sm_80"))
-    assert not in_one_kernel(1, 1024, 8192)
+        assert in_one_kernel(1, n, k) and in_one_kernel(16, n, k)
 
 
 @pytest.mark.parametrize("rows", [1, 16, 300])

@@ -39,7 +39,7 @@ NAMES = (
 DENSE = tuple(name for name in NAMES if name[:2] not in ("17", "18", "19"))
 """The lessons that compute `gemm()`'s product. Each of the others has a function of its own."""
 
-VARIATIONS = ("fp32", "tf32", "fp8_split_k", "quantize")
+VARIATIONS = ("fp32", "tf32", "gated_split_k", "fp8_split_k", "quantize")
 """Kernels of the library that are no rungs of the ladder. Each lies beside the lesson it varies."""
 
 

@@ -1,16 +1,21 @@
 """Whether a gated product is one kernel, lesson 17's, or two dense products.
 
-Lesson 17 has tall tiles and never splits K. With few rows, the kernels of `gemm()` do better, even
-though the gate then passes through memory.
+The kernels of `gemm()` take every type, layout and GPU, and have more ways to cut a product. So
+they sometimes do better, even though the gate then passes through memory.
 """
 
+from gemmladder.lesson import ROW_MAJOR
 from gemmladder.planning import families
 from gemmladder.planning.device import Device
+from gemmladder.planning.family import is_half_on_hopper
+from gemmladder.planning.placement import fits
 from gemmladder.planning.problem import Problem
 
 
 def prefers_one_kernel(problem: Problem, device: Device) -> bool:
-    if not families.choices(problem, device):
+    weights = problem.b, problem.operands["up_weight"]
+    in_place = all(fits(x, ROW_MAJOR) for x in weights) and fits(problem.d, ROW_MAJOR, True)
+    if not (in_place and is_half_on_hopper(problem, device)):
         return False
     one, *two = (
         min(choice.microseconds for choice in families.choices(it, device))

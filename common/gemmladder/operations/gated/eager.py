@@ -12,7 +12,6 @@ from gemmladder.operations.dense import eager as dense
 from gemmladder.operations.fused import eager as fused
 from gemmladder.operations.gated import checks, epilogues
 from gemmladder.planning import gating
-from gemmladder.planning.families.gated import LESSON
 from gemmladder.planning.planner import Kernel
 from gemmladder.planning.problem import Formula, Problem
 from gemmladder.runtime import dispatch, gpu
@@ -41,7 +40,7 @@ def product(
 
 def in_one_kernel(
     x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str, keep: bool,
-    kernel: Kernel = LESSON, out: Tensor | None = None,
+    kernel: Kernel = None, out: Tensor | None = None,
 ) -> list[Tensor]:  # fmt: skip
     def pose(it: Mapping[str, Any]) -> tuple[Problem, tuple[int, ...]]:
         problem = checks.pose(it["a"], it["b"], it["up_weight"], activation, keep, it["d"])

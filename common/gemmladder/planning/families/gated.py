@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from gemmladder import catalog
 from gemmladder.blocks import budget
 from gemmladder.catalog import Constants
-from gemmladder.lesson import ROW_MAJOR
 from gemmladder.planning import cost
 from gemmladder.planning.device import Device
 from gemmladder.planning.families.persistent import RATES
 from gemmladder.planning.family import Choice, is_half_on_hopper
-from gemmladder.planning.placement import fits
 from gemmladder.planning.problem import Problem
 
 LESSON = "17-epilogue-fusion"
@@ -19,10 +17,7 @@ TILES: tuple[Constants, ...] = tuple({"TILE_N": n} for n in (128, 96, 64))
 
 
 def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
-    """Two dense products take in place what this kernel would need a copy of."""
-    weights = problem.b, problem.operands["up_weight"]
-    in_place = all(fits(x, ROW_MAJOR) for x in weights) and fits(problem.d, ROW_MAJOR, True)
-    return is_half_on_hopper(problem, device) and (asked_for or in_place)
+    return is_half_on_hopper(problem, device)
 
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:

@@ -1,0 +1,1 @@
+../../../17-epilogue-fusion/gated_split_k.py
