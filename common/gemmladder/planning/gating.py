@@ -11,6 +11,8 @@ from gemmladder.planning.family import is_half_on_hopper
 from gemmladder.planning.placement import fits
 from gemmladder.planning.problem import Problem
 
+_APART = 1.08  # what two kernels take, over the sum of their estimates
+
 
 def prefers_one_kernel(problem: Problem, device: Device) -> bool:
     weights = problem.b, problem.operands["up_weight"]
@@ -21,7 +23,7 @@ def prefers_one_kernel(problem: Problem, device: Device) -> bool:
         min(choice.microseconds for choice in families.choices(it, device))
         for it in (problem, *_two_products(problem))
     )
-    return one <= sum(two)
+    return one <= _APART * sum(two)
 
 
 def _two_products(problem: Problem) -> tuple[Problem, Problem]:
