@@ -3,9 +3,13 @@
 The steps are the lesson's own. Where the tiles are too few for the SMs, or one running sum would
 grow too long, each block multiplies only a slice of K, and a second kernel adds the slices in a
 fixed order, as in lesson 14. It writes a result of any strides.
+
+The lesson's vectors need aligned operands, so the library copies any other first. Where that would
+take longer than it saves, BY_ELEMENTS reads them in place, with the steps of elements.py.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -15,8 +19,15 @@ from gemmladder.blocks.direct_store import apply_epilogue, store_runs
 from gemmladder.blocks.launch import let_next_kernel_start
 from gemmladder.blocks.slices import add_slices, k_tiles_of, no_epilogue
 from gemmladder.epilogue import Epilogue, is_row_major
-from gemmladder.kernels import vectorized_copy
-from gemmladder.lesson import AMPERE_AND_LATER, ANY_STRIDES, ROW_MAJOR, Lesson, require_counts
+from gemmladder.kernels import elements, vectorized_copy
+from gemmladder.lesson import (
+    AMPERE_AND_LATER,
+    ANY_STRIDES,
+    ROW_MAJOR,
+    Access,
+    Lesson,
+    require_counts,
+)
 from gemmladder.loader import with_constants
 
 TILE_M = 128
@@ -26,6 +37,9 @@ THREAD_M = 8
 THREAD_N = 16
 BLOCKS_PER_SM = 2
 DEPENDENT_LAUNCH = False  # of the second kernel; needs sm_90 or later
+BY_ELEMENTS = False
+A_ALONG_K = True  # with BY_ELEMENTS, whether A's neighbours in memory lie along K
+B_ALONG_K = True
 SLICES = 1  # blocks for each tile
 
 require_counts(SLICES)
@@ -48,6 +62,26 @@ def slice_of(mX: cute.Tensor, first: Int32, k_tiles: Int32) -> cute.Tensor:
     return resized(cute.domain_offset((0, start, 0), mX), (rows, length, batches))
 
 
+def make_loaders(
+    mA: cute.Tensor, mB: cute.Tensor, tile: cute.Coord, last: Int32
+) -> tuple[Any, ...]:
+    """The stages of A and of B, and a loader for each that stands at the `last` k-tile."""
+    tile_m, tile_n, batch = tile
+    if not BY_ELEMENTS:
+        sA, sB = lesson.allocate(mA, mB)
+        a = lesson.make_loader(mA, sA, (tile_m, last, batch))
+        return sA, sB, a, lesson.make_loader(mB, sB, (tile_n, last, batch))
+
+    def of(mX: cute.Tensor, rows: int, tile_x: Int32, along_k: bool) -> tuple[Any, ...]:
+        layout = elements.make_smem_layout((rows, TILE_K))
+        sX = cutlass.memory.SmemAllocator().allocate_tensor(Float32, layout, byte_alignment=128)
+        copy = elements.make_tiled_copy(rows, lesson.THREADS, along_k)
+        return sX, lesson.make_loader(mX, sX, (tile_x, last, batch), copy)
+
+    (sA, a), (sB, b) = of(mA, TILE_M, tile_m, A_ALONG_K), of(mB, TILE_N, tile_n, B_ALONG_K)
+    return sA, sB, a, b
+
+
 @cute.jit
 def multiply(
     tiled_mma: cute.TiledMma, mA: cute.Tensor, mB: cute.Tensor, tile: cute.Coord
@@ -57,10 +91,8 @@ def multiply(
     Behind it, the compiler starts the fetch only after most of the multiply. Other blocks hide
     that, but with few tiles a block has its SM to itself, and would wait for every load.
     """
-    (tile_m, tile_n, batch), last = tile, cute.ceil_div(mA.shape[1], TILE_K) - 1
-    sA, sB = lesson.allocate(mA, mB)
-    a = lesson.make_loader(mA, sA, (tile_m, last, batch))
-    b = lesson.make_loader(mB, sB, (tile_n, last, batch))
+    last = cute.ceil_div(mA.shape[1], TILE_K) - 1
+    sA, sB, a, b = make_loaders(mA, mB, tile, last)
     thr_mma = tiled_mma.get_slice(cute.arch.thread_idx()[0])
     tCsA, tCsB = thr_mma.partition_A(sA), thr_mma.partition_B(sB)
     tCrA, tCrB = (cute.make_rmem_tensor((1, size), Float32) for size in (THREAD_M, THREAD_N))
@@ -105,10 +137,13 @@ def kernel(
 
     thr_mma = tiled_mma.get_slice(cute.arch.thread_idx()[0])
     tCcD = thr_mma.partition_C(lesson.coordinates(mD, (TILE_M, TILE_N), tile))
-    tCgD = thr_mma.partition_C(cute.local_tile(mD, (TILE_M, TILE_N), tile))
-    run = cute.make_layout(lesson.RUN if is_row_major(mD) else 1, stride=THREAD_M)
     apply_epilogue(acc, tCcD, mC, epilogue)
-    store_runs(acc, tCcD, tCgD, run, (0, 0), mD.shape)
+    if cutlass.const_expr(is_row_major(mD)):
+        tCgD = thr_mma.partition_C(cute.local_tile(mD, (TILE_M, TILE_N), tile))
+        run = cute.make_layout(lesson.RUN, stride=THREAD_M)
+        store_runs(acc, tCcD, tCgD, run, (0, 0), mD.shape)
+    else:
+        elements.store_by_lines(acc, tCcD, mD, lesson.THREADS)
 
 
 def launch_product(
@@ -146,7 +181,7 @@ LESSON = Lesson(
     builds_on="04-vectorized-copy",
     targets=AMPERE_AND_LATER,
     dtypes=("float32",),
-    access=replace(lesson.LESSON.access, d=ROW_MAJOR + ANY_STRIDES),
+    access=replace(Access() if BY_ELEMENTS else lesson.LESSON.access, d=ROW_MAJOR + ANY_STRIDES),
     teaches=lesson.LESSON.teaches,
     run_time=("SLICES",),
 )

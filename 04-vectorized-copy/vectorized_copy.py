@@ -164,10 +164,12 @@ def in_bounds(tXcX: cute.Tensor, mX: cute.Tensor, modes: int = 2) -> cute.Tensor
     return inside
 
 
-def make_loader(mX: cute.Tensor, sX: cute.Tensor, last_tile: cute.Coord) -> Loader:
+def make_loader(
+    mX: cute.Tensor, sX: cute.Tensor, last_tile: cute.Coord, copy: cute.TiledCopy | None = None
+) -> Loader:
     """A loader that stands at `last_tile`, the end of K."""
     shape = (cute.size(sX, [0]), TILE_K)
-    copy = make_tiled_copy(mX.element_type, shape, contiguous_mode(mX))
+    copy = copy or make_tiled_copy(mX.element_type, shape, contiguous_mode(mX))
     thr_copy = copy.get_slice(cute.arch.thread_idx()[0])
     tile_x, last, batch = last_tile
     tXgX = thr_copy.partition_S(cute.local_tile(mX, shape, (tile_x, None, batch)))

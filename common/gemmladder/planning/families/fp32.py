@@ -9,7 +9,7 @@ from gemmladder.lesson import EITHER_MAJOR
 from gemmladder.planning import slicing
 from gemmladder.planning.device import Device
 from gemmladder.planning.family import Choice
-from gemmladder.planning.problem import Problem
+from gemmladder.planning.problem import Matrix, Problem
 
 LESSON = "fp32"
 
@@ -41,6 +41,7 @@ TILES: tuple[Constants, ...] = tuple(
 _LAUNCH_US = 3.3  # until the first k-tile has arrived, and after the last store has left
 _FETCH_US = 0.56  # no k-tile takes less than the fetch of the next
 _STORED_BYTES_PER_SM_US = 35e3
+_BY_ELEMENTS = 1.15  # times as long
 
 
 def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
@@ -49,27 +50,43 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     m, n, k, batch = problem.mnkl
-    sms, memory_us, fixed_us = device.sms, slicing.memory_us(problem, device), _LAUNCH_US
-    for operand in (problem.a, problem.b):
-        fixed_us += slicing.copying_us(operand, EITHER_MAJOR, device, whole_vectors=True)
+    sms, memory_us = device.sms, slicing.memory_us(problem, device)
+    inputs = {"A": problem.a, "B": problem.b}
+    copies_us = sum(slicing.copying_us(x, EITHER_MAJOR, device, True) for x in inputs.values())
+    ways: list[tuple[Constants, float, float]] = [({}, _LAUNCH_US + copies_us, 1.0)]
+    if copies_us:
+        along_k = {f"{name}_ALONG_K": _lies_along_k(x) for name, x in inputs.items()}
+        ways.append(({"BY_ELEMENTS": True, **along_k}, _LAUNCH_US, _BY_ELEMENTS))
     overlap = {"DEPENDENT_LAUNCH": device.arch.endswith("a")}  # sm_90 and later
 
     for tile, constants in zip(_MENU, TILES, strict=True):
         tiles = max(ceil(m / tile.tile_m) * ceil(n / tile.tile_n) * batch, 1)
         k_tiles, full = ceil(k / tile.tile_k), sms * tile.blocks_per_sm
         rooms = () if problem.batch_invariant else (sms, 2 * sms, full, 2 * full, 3 * full)
-        timed = []
-        for slices in slicing.counts(problem, tiles, tile.tile_k, rooms):
-            sm_us = _sm_us(tile, ceil(tiles * slices / sms), ceil(k_tiles / slices))
-            adding_us = slicing.adding_us(m * n * batch, slices, device)
-            timed.append((fixed_us + slicing.slower(sm_us, memory_us) + adding_us, slices))
-        microseconds, slices = min(timed)
+        parts = [
+            (
+                _sm_us(tile, ceil(tiles * slices / sms), ceil(k_tiles / slices)),
+                slicing.adding_us(m * n * batch, slices, device),
+                slices,
+            )
+            for slices in slicing.counts(problem, tiles, tile.tile_k, rooms)
+        ]
         # With no room to fill, K alone sets the count of slices. TILE_K sets the order of a sum.
         invariant = not rooms and tile.tile_k == _MENU[0].tile_k
-        yield Choice(
-            LESSON, {**constants, **overlap}, {"SLICES": slices}, microseconds,
-            batch_invariant=invariant,
-        )  # fmt: skip
+        for way, fixed_us, slowing in ways:
+            microseconds, slices = min(
+                (fixed_us + slicing.slower(slowing * sm_us, memory_us) + adding_us, slices)
+                for sm_us, adding_us, slices in parts
+            )
+            yield Choice(
+                LESSON, {**constants, **way, **overlap}, {"SLICES": slices}, microseconds,
+                batch_invariant=invariant,
+            )  # fmt: skip
+
+
+def _lies_along_k(x: Matrix) -> bool:
+    down, across, _ = x.strides
+    return across != 0 and (down == 0 or across <= down)
 
 
 def _sm_us(tile: Tile, blocks: int, k_tiles: int) -> float:

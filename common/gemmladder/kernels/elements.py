@@ -1,0 +1,1 @@
+../../../04-vectorized-copy/elements.py
