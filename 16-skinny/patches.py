@@ -9,9 +9,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, Uint32, Uint64, cute
 
-from gemmladder.blocks.mma import transposed
-from gemmladder.epilogue import is_row_major
-from gemmladder.lesson import VECTOR_BYTES
+from gemmladder.epilogue import is_column_major, is_row_major
 
 
 class Share(NamedTuple):
@@ -29,14 +27,6 @@ class Share(NamedTuple):
 def deal(tile: Int32, place: Int32, places: Int32, length: int, run: int) -> Share:
     """What falls to one place, if a tile's runs are dealt to all of its `places` in turn."""
     return Share(tile * places * length + place * run, places * run, length, run)
-
-
-def vector_length(mX: cute.Tensor) -> int:
-    return int(8 * VECTOR_BYTES // mX.element_type.width)
-
-
-def is_column_major(mX: cute.Tensor) -> bool:
-    return is_row_major(transposed(mX))
 
 
 def keep_if(inside: Boolean, values: cute.Tensor) -> None:

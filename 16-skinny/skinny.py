@@ -24,8 +24,8 @@ from cutlass.cute.nvgpu import warp
 from gemmladder.blocks.launch import let_next_kernel_start, wait_for_previous_kernel
 from gemmladder.blocks.mma import transposed
 from gemmladder.blocks.slices import add_slices, no_epilogue
-from gemmladder.epilogue import Epilogue, gather, is_row_major
-from gemmladder.kernels.patches import deal, is_column_major, load_patch, vector_length
+from gemmladder.epilogue import Epilogue, gather, is_column_major, is_row_major
+from gemmladder.kernels.patches import deal, load_patch
 from gemmladder.lesson import (
     ALL_TYPES,
     AMPERE_AND_LATER,
@@ -43,6 +43,7 @@ TILE_M = 1  # one worker's tile
 TILE_N = 4
 TILE_K = 8
 TENSOR_CORES = False  # a worker is a warp, not a thread; for 16-bit inputs only
+ALIGNMENT = 16  # the bytes of a vector. Narrower ones suit rows of 100 elements, say
 THREADS = 256
 BLOCKS_PER_SM = 3  # the compiler leaves registers for this many
 DEPENDENT_LAUNCH = False  # needs sm_90 or later
@@ -71,6 +72,7 @@ require(
 require(not TENSOR_CORES or ACROSS == 1, "with TENSOR_CORES a warp spans N itself: ACROSS is 1")
 require(PATCH_N <= 4, f"TILE_N must be at most {4 * LANES_MN}: a vector of fp32 for each thread")
 require((PATCH_M + PATCH_N) * PATCH_K <= 256, "the tiles of A and B do not fit in registers")
+require(ALIGNMENT in (4, 8, 16), "ALIGNMENT must be 4, 8 or 16 bytes")
 require(THREADS >= 32, "THREADS must be at least one warp, 32")
 require(ACROSS * SPLIT * WORKER <= THREADS, "a team must fit in a block: lower ACROSS or SPLIT")
 require(SLICES <= 1024, "SLICES must be at most 1024")
@@ -106,6 +108,10 @@ class Output(NamedTuple):
     n: Int32
 
 
+def vector_length(mX: cute.Tensor) -> int:
+    return int(8 * ALIGNMENT // mX.element_type.width)
+
+
 def choose_runs(mA: cute.Tensor, mB: cute.Tensor, mD: cute.Tensor | None) -> Runs:
     """A matrix that is row-major or column-major ends on a whole vector, and so on a whole run.
 
@@ -114,7 +120,7 @@ def choose_runs(mA: cute.Tensor, mB: cute.Tensor, mD: cute.Tensor | None) -> Run
     along_k = is_row_major(mB) or (is_row_major(mA) and is_column_major(mB))
     return Runs(
         m=min(PATCH_M, vector_length(mA)) if is_column_major(mA) else 1,
-        n=PATCH_N if is_column_major(mB) or is_row_major(mD) else 1,
+        n=min(PATCH_N, vector_length(mB)) if is_column_major(mB) or is_row_major(mD) else 1,
         k=min(PATCH_K, vector_length(mB)) if along_k else 1,
         d=min(SUMS // PATCH_M, vector_length(mD)) if is_row_major(mD) else 1,
     )
@@ -372,6 +378,7 @@ LESSON = Lesson(
         b=EITHER_MAJOR + ANY_STRIDES,
         d=ROW_MAJOR + ANY_STRIDES,
         whole_vectors=True,
+        alignment=ALIGNMENT,
     ),
     teaches=("LDG", "SHFL"),
     run_time=("ACROSS", "SPLIT", "SLICES"),

@@ -61,6 +61,20 @@ def test_every_tile_in_slices(choice, it):
         verify(choice, it, [(40, 72, 8), (132, 260, 100 * slices), (37, 21, 2501)], SLICES=slices)
 
 
+@pytest.mark.parametrize(
+    ("tile", "layout"), list(zip(fp32.TILES, ("rc", "cr", "rr", "cc", "cr"), strict=True))
+)
+def test_unaligned_operands_are_read_in_place(tile, layout):
+    ways = {"BY_ELEMENTS": True, "A_ALONG_K": layout[0] == "r", "B_ALONG_K": layout[1] == "c"}
+    choice, it = (
+        Choice(fp32.LESSON, {**tile, **ways}, {}),
+        recipe(FP32, layout, "row", batch=2, aligned=False),
+    )
+    verify(choice, it, [(131, 259, 67), (5, 7, 3)])
+    if layout == "cr":
+        verify(choice, it, [(37, 21, 2501)], SLICES=9)
+
+
 def test_a_long_fp32_sum_is_as_good_as_a_short_one():
     a, b = torch.rand(2, 32, 2**20, device="cuda")
     exact = a.double() @ b.double().T

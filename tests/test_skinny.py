@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gemmladder import ConfigError, catalog, explain, gemm
 from gemmladder.harness import check, options, resources
 from gemmladder.harness.cases import LAYOUTS, Case, plain
-from gemmladder.lesson import ALL_TYPES
+from gemmladder.lesson import ALL_TYPES, Form
 from gemmladder.planning import families
 from gemmladder.planning.device import H100, Device
 from gemmladder.planning.families import skinny, split_k
@@ -85,6 +85,13 @@ def test_skinny_products_are_read_in_place(case, device):
     assert chosen.config["DEPENDENT_LAUNCH"] == (device is H100)
 
 
+@pytest.mark.parametrize(("size", "alignment"), [(20, 8), (22, 4), (21, 16), (24, 16)])
+def test_the_vectors_are_as_wide_as_the_rows_allow(size, alignment):
+    chosen = plan(Case(size, size, size, batch=9000))
+    assert chosen.config["ALIGNMENT"] == alignment
+    assert (chosen.a.form == Form.STRIDED) == (size % 2 == 1)
+
+
 @pytest.mark.parametrize("m", [1, 5, 16])
 def test_aligned_decoding_stays_with_lesson_14(m):
     assert plan(Case(m, 5120, 8192)).kernel == split_k.LESSON
@@ -132,6 +139,29 @@ def test_tensor_cores_write_a_transposed_result(source):
     choice = Choice(skinny.LESSON, dict(source.changes), {"SPLIT": 2}, transposed=True)
     for m, n in ((67, 3), (35, 19)):
         check.verify(replace(sweep.HALF_RECIPES[9].template, m=m, n=n, k=75), choice, aligned=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tile", "alignment", "template"),
+    [
+        (1, 8, Case(0, 0, 0, "float32", "rr")),
+        (3, 4, Case(0, 0, 0, "float16", "cr", out_dtype="float32")),
+        (4, 8, Case(0, 0, 0, layout="rc", addend="row")),
+        (5, 4, Case(0, 0, 0, layout="rr", batch=3)),
+        (6, 8, Case(0, 0, 0, layout="cr", batch=2)),
+        (6, 4, Case(0, 0, 0, layout="rc", out_dtype="float32")),
+    ],
+    ids=str,
+)
+def test_narrow_vectors(tile, alignment, template):
+    source = TILES[tile].with_constants({"ALIGNMENT": alignment, "SPLIT": 2})
+    vector = alignment // getattr(torch, template.dtype).itemsize
+    for sizes in ((3, 5, 3), (25, 27, 51)):
+        m, n, k = (vector * size for size in sizes)
+        operands = plain(replace(template, m=m, n=n, k=k), integers=True)
+        assert Form.STRIDED not in {operands.plan(H100, source).placed[x].form for x in "ab"}
+        operands.check(operands.run(source), exact=True)
 
 
 @pytest.mark.gpu

@@ -54,6 +54,7 @@ class Access:
     d: tuple[Form, ...] = ANY_STRIDES
     whole_tiles: tuple[int, int, int] = (1, 1, 1)  # M, N and K must be multiples of these
     whole_vectors: bool = False  # the contiguous mode of an input must end on 16 bytes, as D's must
+    alignment: int = VECTOR_BYTES  # a kernel with narrower accesses may ask for less than 16
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from gemmladder.planning import slicing
 from gemmladder.planning.device import Device
 from gemmladder.planning.problem import Matrix, Problem
 
+_ELEMENT_STORES = 1.7e6  # bytes of an unaligned result that cost a microsecond more
+
 
 class Terms(NamedTuple):
     """The kinds of work. A family's rates are the microseconds that one unit of each takes."""
@@ -66,11 +68,16 @@ class Facts(NamedTuple):
     k: int
     elements: int  # of the result
     memory_us: float
-    copies_us: float  # repacking the inputs
+    copies_us: float  # repacking the inputs, and what else every tile loses on an awkward shape
     out_bytes: int  # for each element
     addend_bytes: int  # the same; a bias counts as nothing
     smooth: bool  # whether there is a dear activation
     unaligned: bool  # whether the result must be stored element by element
+
+
+def is_thin(few: int, k: int) -> bool:
+    """Whether most of what TMA writes to shared memory would be the zeros past an edge."""
+    return k <= 32 or (few <= 16 and k < 512)
 
 
 def facts_of(problem: Problem, device: Device) -> Facts:
@@ -86,11 +93,17 @@ def _facts_of(
     (m, n, batch), vector = d.shape, d.vector
     copies_us = slicing.copying_us(a, EITHER_MAJOR, device)
     copies_us += slicing.copying_us(problem.b, EITHER_MAJOR, device)
+    k, memory_us = a.shape[1], slicing.memory_us(problem, device)
+    unaligned = not d.aligned or n % vector != 0 or d.strides[0] % vector != 0
+    if unaligned:  # a long main loop hides these stores
+        copies_us += d.distinct_bytes / _ELEMENT_STORES * min(128 / k, 1)
+    if is_thin(min(m, n), k):
+        copies_us += 1 + 0.35 * memory_us
     return Facts(
-        device.sms, a.shape[1], m * n * batch, slicing.memory_us(problem, device), copies_us,
+        device.sms, k, m * n * batch, memory_us, copies_us,
         d.itemsize, c.itemsize if c and c.strides[0] and c.strides[1] else 0,
         activation is not None and ACTIVATIONS[activation].smooth,
-        not d.aligned or n % vector != 0 or d.strides[0] % vector != 0,
+        unaligned,
     )  # fmt: skip
 
 

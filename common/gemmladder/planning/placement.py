@@ -14,6 +14,7 @@ class Placement(NamedTuple):
     matrix: Matrix
     form: Form
     copied: bool = False
+    alignment: int = VECTOR_BYTES  # of its rows or columns, if its form promises that
 
     @property
     def scratch_bytes(self) -> int:
@@ -41,7 +42,8 @@ def place(problem: Problem, access: Access) -> dict[str, Placement]:
                 or _in_place(matrix, access.c, tile, vectors)
                 or Placement(matrix, Form.STRIDED)
             )
-        return _in_place(matrix, forms, tile, vectors) or _copy(matrix, forms, tile, vectors)
+        in_place = _in_place(matrix, forms, tile, vectors, access.alignment)
+        return in_place or _copy(matrix, forms, tile, vectors)
 
     return {name: placement(name, matrix) for name, matrix in problem.operands.items()}
 
@@ -74,22 +76,23 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def _in_place(
-    matrix: Matrix, forms: tuple[Form, ...], tile: tuple[int, int], whole_vectors: bool
-) -> Placement | None:
+    matrix: Matrix, forms: tuple[Form, ...], tile: tuple[int, int], whole_vectors: bool,
+    alignment: int = VECTOR_BYTES,
+) -> Placement | None:  # fmt: skip
     if matrix.shape[0] % tile[0] or matrix.shape[1] % tile[1]:
         return None
     for form in forms:
-        if seen := _seen_as(matrix, form, whole_vectors):
-            return Placement(seen, form)
+        if seen := _seen_as(matrix, form, whole_vectors, alignment // matrix.itemsize):
+            return Placement(seen, form, False, alignment)
     return None
 
 
-def _seen_as(matrix: Matrix, form: Form, whole_vectors: bool) -> Matrix | None:
+def _seen_as(matrix: Matrix, form: Form, whole_vectors: bool, vector: int) -> Matrix | None:
     match form:
         case Form.ROW_MAJOR:
-            return _as_rows(matrix, whole_vectors)
+            return _as_rows(matrix, whole_vectors, vector)
         case Form.COLUMN_MAJOR:
-            rows = _as_rows(matrix.transposed(), whole_vectors)
+            rows = _as_rows(matrix.transposed(), whole_vectors, vector)
             return rows and rows.transposed()
         case Form.ROW_BIAS:
             return matrix if matrix.strides[:2] == (0, 1) else None
@@ -101,10 +104,9 @@ def _seen_as(matrix: Matrix, form: Form, whole_vectors: bool) -> Matrix | None:
             return matrix
 
 
-def _as_rows(matrix: Matrix, whole_vectors: bool) -> Matrix | None:
+def _as_rows(matrix: Matrix, whole_vectors: bool, vector: int) -> Matrix | None:
     """`matrix` with strides that TMA accepts, if its rows are contiguous and aligned."""
     (rows, columns, _), (pitch, step, batch_stride) = matrix.shape, matrix.strides
-    vector = matrix.vector
     if rows == 1:
         pitch = round_up(columns, vector)
     contiguous = (step == 1 or columns == 1) and pitch >= columns

@@ -2,7 +2,7 @@
 
 from gemmladder.lesson import Form
 from gemmladder.planning.device import Device
-from gemmladder.planning.placement import fits
+from gemmladder.planning.placement import fits, round_up
 from gemmladder.planning.problem import Matrix, Problem
 
 LONGEST_SUM = 2**15
@@ -16,7 +16,7 @@ MAX_SLICES = 1024
 _OF_PEAK = 0.85  # the share of the memory's bandwidth that these kernels reach
 _ADDING_US, _COPYING_US = 1.1, 1.5  # for one more kernel to start, and its first loads to arrive
 _WORKSPACE_BYTES_PER_SM_US = 35e3  # it stays in L2
-_COPY_BLOCK_US = 0.55  # of an SM, for 16 rows of up to 32 vectors, however short they are
+_COPY_BLOCK_US = 0.55  # of an SM, for 512 vectors, with each row padded to the lanes that copy it
 _SLICES_PER_US = 300  # that the threads of one element add
 
 
@@ -56,8 +56,9 @@ def copying_us(
     (rows, length, batch), (down, across, deep) = matrix.shape, matrix.strides
     if down and (down < across or not across):  # its columns are copied as rows
         rows, length = length, rows
-    blocks = -(-rows // 16) * -(-length // (32 * matrix.vector)) * (batch if deep else 1)
-    blocks_us = blocks * _COPY_BLOCK_US / device.sms
+    lanes = -(-length // matrix.vector)
+    lanes = next((count for count in (4, 8, 16) if lanes <= count), round_up(lanes, 32))
+    blocks_us = rows * lanes / 512 * (batch if deep else 1) * _COPY_BLOCK_US / device.sms
     return _COPYING_US + max(_moving_us(2 * matrix.distinct_bytes, device), blocks_us)
 
 

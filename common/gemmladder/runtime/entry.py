@@ -12,7 +12,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
 from gemmladder.epilogue import Epilogue, Operands
-from gemmladder.lesson import VECTOR_BYTES, Form
+from gemmladder.lesson import Form
 from gemmladder.planning.problem import is_addend, is_further_result
 from gemmladder.runtime.variant import TABLE_ROW, Slot, Variant
 
@@ -69,9 +69,9 @@ def _tensor(slot: Slot, address: Int64, row: list[Int64]) -> cute.Tensor:
     down, across, deep = row[3:]
     if slot.form in (Form.ROW_MAJOR, Form.COLUMN_MAJOR):
         down, across, deep = (
-            cute.assume(step, divby=VECTOR_BYTES // alignment) for step in row[3:]
+            cute.assume(step, divby=slot.alignment // alignment) for step in row[3:]
         )
-        alignment = VECTOR_BYTES
+        alignment = slot.alignment
     strides = {
         Form.ROW_MAJOR: (down, 1, deep),
         Form.COLUMN_MAJOR: (1, across, deep),

@@ -15,6 +15,7 @@ from gemmladder.lesson import Form
 from gemmladder.planning.placement import Placement
 from gemmladder.planning.plan import Plan
 from gemmladder.planning.problem import Matrix
+from gemmladder.pytorch import private
 from gemmladder.runtime import cache, gpu, variant
 from gemmladder.runtime.variant import Variant
 
@@ -56,9 +57,15 @@ class Execution:
         self.plan = plan
         self._launches = {name: Launch(step) for name, step in steps(plan).items()}
         self._product = self._launches["product"]
-        self._operands = sorted(plan.problem.operands)
-        self._pick = operator.itemgetter(*[names.index(plan.given_name(x)) for x in self._operands])
-        self._scratch = {name: x.scratch_bytes for name, x in plan.placed.items() if x.copied}
+        placed, operands = sorted(plan.placed), plan.problem.operands
+        # A workspace has no address until it is allocated, so any other stands in for it.
+        given = (names.index(plan.given_name(x)) if x in operands else 0 for x in placed)
+        self._pick = operator.itemgetter(*given)
+        self._scratch = [
+            (name, i, (plan.placed[name].scratch_bytes,), self._launches.get(name))
+            for i, name in enumerate(placed)
+            if plan.placed[name].copied
+        ]
 
     def run(
         self, addresses: Sequence[int], results: Sequence[Tensor],
@@ -73,14 +80,13 @@ class Execution:
 
         # torch's allocator hands a freed block only to later work on the same stream, or keeps it
         # for the graph being captured, so the scratch may be dropped as soon as it is launched on.
-        at = dict(zip(self._operands, self._pick(addresses), strict=True))
-        scratch = {}
-        for name, size in self._scratch.items():
-            buffer = scratch[name] = results[0].new_empty(size, dtype=torch.uint8)
-            if repack := self._launches.get(name):
-                repack.function(repack.table, 1.0, 0.0, stream, at[name], buffer.data_ptr())
-            at[name] = buffer.data_ptr()
-        product.function(product.table, alpha, beta, stream, *(at[name] for name in sorted(at)))
+        at, scratch = list(self._pick(addresses)), {}
+        for name, i, size, repack in self._scratch:
+            buffer = scratch[name] = private.allocate(size, (1,), torch.uint8)
+            given, at[i] = at[i], buffer.data_ptr()
+            if repack:
+                repack.function(repack.table, 1.0, 0.0, stream, given, at[i])
+        product.function(product.table, alpha, beta, stream, *at)
         for name, out in zip(self.plan.problem.results, results, strict=True):
             if name in scratch:
                 result, copy = self.plan.problem.operands[name], self.plan.placed[name].matrix
@@ -95,13 +101,14 @@ def _repack(plan: Plan, matrix: Matrix, target: Placement) -> Step:
     if copy.strides[2] == 0:  # the whole batch shares one matrix
         copy = copy._replace(shape=(*copy.shape[:2], 1))
     placed = {"a": Placement(matrix, Form.STRIDED), "d": Placement(copy, Form.ROW_MAJOR)}
-    transposes = matrix.strides[0] == 1 < matrix.strides[1]
-    source = _repack_source(plan.config.get("DEPENDENT_LAUNCH", False), transposes)
+    # Four lanes for a transposition, so that a warp reads whole sectors too; or else a row's worth
+    vectors = 0 if matrix.strides[0] == 1 < matrix.strides[1] else copy.shape[1] / copy.vector
+    lanes = next((count for count in (4, 8, 16) if vectors <= count), 32)
+    source = _repack_source(plan.config.get("DEPENDENT_LAUNCH", False), lanes)
     return Step(Variant(source, plan.device.arch, variant.slots(placed)), placed)
 
 
 @functools.cache
-def _repack_source(dependent_launch: bool, transposes: bool) -> catalog.Source:
+def _repack_source(dependent_launch: bool, lanes: int) -> catalog.Source:
     source = catalog.source_at(Path(__file__).with_name("repack.py"))
-    lanes = 4 if transposes else 32  # either way, a warp reads and writes whole sectors
     return source.with_constants({"DEPENDENT_LAUNCH": dependent_launch, "LANES": lanes})

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gemmladder import imports
 from gemmladder.catalog import Source
 from gemmladder.fusion.expression import Expression
-from gemmladder.lesson import Form
+from gemmladder.lesson import VECTOR_BYTES, Form
 from gemmladder.planning.placement import Placement
 from gemmladder.planning.plan import Plan
 
@@ -22,6 +22,7 @@ class Slot(NamedTuple):
     name: str
     dtype: str
     form: Form
+    alignment: int = VECTOR_BYTES
 
 
 class Variant(NamedTuple):
@@ -52,7 +53,8 @@ class Variant(NamedTuple):
 
 
 def slots(placed: Mapping[str, Placement]) -> tuple[Slot, ...]:
-    return tuple([Slot(name, x.matrix.dtype, x.form) for name, x in sorted(placed.items())])
+    named = sorted(placed.items())
+    return tuple([Slot(name, x.matrix.dtype, x.form, x.alignment) for name, x in named])
 
 
 def table(placed: Mapping[str, Placement], settings: Iterable[int]) -> ctypes.Array[ctypes.c_int64]:

@@ -41,7 +41,7 @@ TILES: tuple[Constants, ...] = tuple(
 _LAUNCH_US = 3.3  # until the first k-tile has arrived, and after the last store has left
 _FETCH_US = 0.56  # no k-tile takes less than the fetch of the next
 _STORED_BYTES_PER_SM_US = 35e3
-_BY_ELEMENTS = 1.15  # times as long
+_BY_ELEMENTS = 1.06  # times as long
 
 
 def serves(problem: Problem, device: Device, asked_for: bool) -> bool:

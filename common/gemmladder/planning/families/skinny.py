@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gemmladder.catalog import Constants
-from gemmladder.planning import slicing
+from gemmladder.lesson import VECTOR_BYTES
+from gemmladder.planning import cost, slicing
 from gemmladder.planning.device import Device
 from gemmladder.planning.family import Choice, is_half_on_hopper
 from gemmladder.planning.problem import Matrix, Problem
@@ -24,6 +25,11 @@ class Tile(NamedTuple):
     tile_k: int
     blocks_per_sm: int
     tensor_cores: bool = False
+    alignment: int = VECTOR_BYTES
+
+    @property
+    def constants(self) -> Constants:
+        return dict(zip(_NAMES, self, strict=True))
 
 
 class Team(NamedTuple):
@@ -37,11 +43,11 @@ _FOUR_ROWS, _EIGHT_ROWS = Tile(4, 4, 4, 3), Tile(8, 4, 4, 2)
 _SMALL_MMA = Tile(16, 16, 16, 6, tensor_cores=True)
 _WIDE_MMA = Tile(16, 32, 32, 2, tensor_cores=True)
 _SQUARE_MMA = Tile(32, 32, 32, 2, tensor_cores=True)
-_CONSTANTS: dict[Tile, Constants] = {
-    tile: dict(zip(map(str.upper, Tile._fields), tile, strict=True))
+_NAMES = tuple(map(str.upper, Tile._fields))
+TILES = tuple(
+    tile.constants
     for tile in (_DOT, _ROW, _FOUR_ROWS, _EIGHT_ROWS, _SMALL_MMA, _WIDE_MMA, _SQUARE_MMA)
-}
-TILES = tuple(_CONSTANTS.values())
+)
 
 _THREADS, _MAX_SLICES = 256, 256
 
@@ -60,10 +66,16 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
     if asked_for or k <= 4:
         return True
     if problem.a.itemsize == 4:
-        return few <= 16 or many <= 32
+        return few <= 16 or many <= 32 or k <= 8
+    in_place = _is_aligned(problem.a if m > n else problem.b)  # or a tiled kernel copies it first
+    if is_half_on_hopper(problem, device):  # its tiled kernels have prices to compare with
+        if (not in_place and few <= 128) or (cost.is_thin(few, k) and few <= 64):
+            return True
+        if k <= 32 and not _is_aligned(problem.d):
+            return True
     if few > 32 and many > 128:
         return False
-    if not _is_aligned(problem.a if m > n else problem.b):  # a tiled kernel would copy it first
+    if not in_place:
         return few <= 16 or many <= 128 or batch > 1
     if batch > 1:
         return few <= 32 or many <= 64
@@ -75,16 +87,17 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     m, n, k, _ = problem.mnkl
     a, b, d = problem.a, problem.b, problem.d
-    memory_us = slicing.memory_us(problem, device)
+    memory_us, alignments = slicing.memory_us(problem, device), _alignments(a, b, d)
     overlap = {"DEPENDENT_LAUNCH": device.arch.endswith("a")}  # sm_90 and later
 
     for turned in _turns(m, n, k):
         operands = (b, a, d.transposed()) if turned else (a, b, d)
-        for tile in _tiles(*operands[2].shape[:2], k, half=a.itemsize == 2):
+        shapes = _tiles(*operands[2].shape[:2], k, half=a.itemsize == 2)
+        for tile in [it._replace(alignment=size) for it in shapes for size in alignments]:
             for team in _teams(tile, *operands[:2], device):
                 settings = {"ACROSS": team.across, "SPLIT": team.split, "SLICES": team.slices}
                 us = _estimate(tile, team, *operands, device, memory_us)
-                yield Choice(LESSON, {**_CONSTANTS[tile], **overlap}, settings, us, None, turned)
+                yield Choice(LESSON, {**tile.constants, **overlap}, settings, us, None, turned)
 
 
 def _turns(m: int, n: int, k: int) -> tuple[bool, ...]:
@@ -121,7 +134,10 @@ def _teams(tile: Tile, a: Matrix, b: Matrix, device: Device) -> Iterator[Team]:
     elif b.strides[1] <= b.strides[0] and k > max(2 * tile.tile_k, min(m, n)):
         across, split = (
             1,
-            min(_power_of_two(steps), min(32 // tile.tile_m, 8) if _is_aligned(b) else 32),
+            min(
+                _power_of_two(steps),
+                min(32 // tile.tile_m, 8) if _is_aligned(b, tile.alignment) else 32,
+            ),
         )
     else:
         across, split = min(_power_of_two(columns), 32), 1
@@ -147,7 +163,7 @@ def _teams(tile: Tile, a: Matrix, b: Matrix, device: Device) -> Iterator[Team]:
 def _estimate(
     tile: Tile, team: Team, a: Matrix, b: Matrix, d: Matrix, device: Device, memory_us: float
 ) -> float:
-    (tile_m, tile_n, tile_k, resident, tensor_cores), (across, split, slices) = tile, team
+    (tile_m, tile_n, tile_k, resident, tensor_cores, _), (across, split, slices) = tile, team
     (m, n, batch), k, worker = d.shape, a.shape[1], 32 if tensor_cores else 1
     threads = -(-m // tile_m) * -(-n // (tile_n * across)) * batch * across * split * worker
     blocks = -(-threads // _THREADS) * slices
@@ -171,7 +187,7 @@ def _estimate(
 
 def _accesses(tile: Tile, team: Team, a: Matrix, b: Matrix, d: Matrix) -> tuple[int, float, float]:
     """A warp's loads in one step, the cache lines that they touch, and the sectors it stores."""
-    (tile_m, tile_n, tile_k, _, tensor_cores), (across, split, _) = tile, team
+    (tile_m, tile_n, tile_k, _, tensor_cores, alignment), (across, split, _) = tile, team
     m, n, batch = d.shape
     # How its lanes spread over M, N and K. Those left over go on to the next matrix.
     if tensor_cores:
@@ -184,8 +200,8 @@ def _accesses(tile: Tile, team: Team, a: Matrix, b: Matrix, d: Matrix) -> tuple[
         lanes_n = across * min(32 // (across * lanes_k * lanes_m), -(-n // (tile_n * across)))
         down, matrices = (lanes_m, tile_m), min(32 // (lanes_m * lanes_n * lanes_k), batch)
 
-    a_runs, b_runs = _runs(a, patch_m, patch_k), _runs(b, patch_n, patch_k)
-    run_d = _runs(d, 1, patch_n)[1]
+    a_runs, b_runs = _runs(a, patch_m, patch_k, alignment), _runs(b, patch_n, patch_k, alignment)
+    run_d = _runs(d, 1, patch_n, alignment)[1]
     run_n, along = max(run_d, b_runs[0]), (lanes_k, b_runs[1])
     a_loads = patch_m * patch_k // (a_runs[0] * (a_runs[1] if b_runs != (1, 1) else 1))
     b_loads = patch_n * patch_k // (b_runs[0] * b_runs[1])
@@ -201,9 +217,9 @@ def _accesses(tile: Tile, team: Team, a: Matrix, b: Matrix, d: Matrix) -> tuple[
     return a_loads + b_loads, lines, sectors
 
 
-def _runs(x: Matrix, rows: int, columns: int) -> tuple[int, int]:
+def _runs(x: Matrix, rows: int, columns: int, alignment: int) -> tuple[int, int]:
     """The rows and columns that one access moves, of a patch that has so many."""
-    (height, width, _), (down, across, _), vector = x.shape, x.strides, x.vector
+    (height, width, _), (down, across, _), vector = x.shape, x.strides, alignment // x.itemsize
     if x.aligned and across == 1 and width % vector == down % vector == 0:
         return 1, min(columns, vector)
     if x.aligned and down == 1 and height % vector == across % vector == 0:
@@ -211,8 +227,18 @@ def _runs(x: Matrix, rows: int, columns: int) -> tuple[int, int]:
     return 1, 1
 
 
-def _is_aligned(x: Matrix) -> bool:
-    return _runs(x, 2, 2) != (1, 1)
+def _is_aligned(x: Matrix, alignment: int = VECTOR_BYTES) -> bool:
+    return _runs(x, 2, 2, alignment) != (1, 1)
+
+
+def _alignments(*operands: Matrix) -> set[int]:
+    """The widest vector for each matrix that is large enough to matter."""
+    most = max(x.distinct_bytes for x in operands)
+    return {
+        next((size for size in (16, 8, 4) if _is_aligned(x, size)), VECTOR_BYTES)
+        for x in operands
+        if 2 * x.distinct_bytes >= most
+    }
 
 
 def _touched(

@@ -25,10 +25,10 @@ _STEP_US = {
 TILES: tuple[Constants, ...] = tuple({"TILE_N": n, "CLUSTER": size} for n, size in _STEP_US)
 
 _TILE_M, _TILE_K = 128, 32
-_LAUNCH_US = 2.5
+_LAUNCH_US, _WORKSPACE_US = 2.5, 4.5
 # The epilogue, which no main loop hides, for each column of a tile
 _STORE_US, _GATHER_US = 0.014, 0.007
-_CROWDING_US = 0.004  # more between two tiles, if a warp's store spreads over 8 lines and not 4
+_CROWDING_US = 0.004  # more, if a warp's store spreads over 8 lines and not 4
 
 
 def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
@@ -63,6 +63,7 @@ def _timed(problem: Problem, device: Device, transposed: bool) -> Iterator[tuple
         tiles = ceil(rows / (cluster * _TILE_M)) * ceil(columns / tile_n) * batch
         for slices in slicing.counts(problem, tiles, _TILE_K, (room,)):
             waves, steps = ceil(tiles * slices / room), ceil(k / _TILE_K / slices)
-            epilogues_us = tile_n * (waves * column_us + (waves - 1) * crowding_us)
+            epilogues_us = tile_n * waves * (column_us + crowding_us)
             product_us = slicing.slower(waves * steps * step_us + epilogues_us, memory_us)
+            product_us += _WORKSPACE_US * (slices > 1)
             yield product_us + slicing.adding_us(m * n * batch, slices, device), index, slices
