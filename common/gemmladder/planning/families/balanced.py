@@ -121,10 +121,8 @@ def _priced(
         xs = lines, xs[1], lines, cluster_n  # its panels start inside a line
     bare = 1 if tile_n > 128 or facts.out_bytes == 4 or slices > 1 else 0.2
     dear = 2 * facts.smooth + 2 * facts.addend_bytes + 3 * facts.unaligned + 0.1 * balance_n
-    if (
-        facts.k < 1024 and problem.d.strides[0] % 64
-    ):  # its stores straddle lines, with no time to hide
-        dear += 1 + balance_n
+    if facts.k < 1024 and rounds > 2 and problem.d.strides[0] % 64:
+        dear += 1 + balance_n  # its stores straddle lines, and short main loops hide little
     work = cost.count(
         facts, *((xs, ws) if cluster_n > 1 else (ws, xs)), area, tile_k, stages, clusters * blocks,
         rounds, bare, dear, 1, 1, slices,
