@@ -63,15 +63,15 @@ DEPENDENT_LAUNCH = True
 CLUSTER = 2  # blocks above one another, which share their tile of B
 BAND = 16  # the height of the scheduler's bands, in tiles
 SMS = 132  # the library passes the GPU's own count
-TURNS = False
-EARLY = False
+PEEK = False
+AT = 4
 
 lesson_13 = with_constants(
     lesson_13, TILE_M=TILE_M, TILE_N=TILE_N, TILE_K=TILE_K, INPUT_BYTES=1, MAX_STAGES=MAX_STAGES,
     DEPENDENT_LAUNCH=DEPENDENT_LAUNCH, CLUSTER=CLUSTER, BAND=BAND, SMS=SMS,
 )  # fmt: skip
 
-MMA_WARPS = lesson_13.MMA_WARPS
+MMA_WARPS, THREADS = lesson_13.MMA_WARPS, lesson_13.THREADS
 MMA_N = TILE_N // PARTS if PROMOTE else TILE_N
 SUM_REGISTERS = (TILE_N + PROMOTE * MMA_N) // 2
 DEFERS = DEFER_STORES and SUM_REGISTERS + TILE_N // 4 <= 200
@@ -99,15 +99,17 @@ def produce_scales(
 
 
 def start_partial_sum(
-    tiled_mma: cute.TiledMma, partial: cute.Tensor, tCrX: cute.Tensor, tCrY: cute.Tensor
+    tiled_mma: cute.TiledMma, partial: cute.Tensor, tCrX: cute.Tensor, tCrY: cute.Tensor, lo=0, hi=4
 ) -> None:
     """The four WGMMAs of 128 of K. The first overwrites `partial`, so the sum stays short."""
     mma = cute.make_mma_atom(tiled_mma.op)
-    warpgroup.fence()  # WGMMA must not overtake the reads of the last partial sum
-    for k_block in range(cute.size(tCrX, mode=[2])):
+    if lo == 0:
+        warpgroup.fence()  # WGMMA must not overtake the reads of the last partial sum
+    for k_block in range(lo, hi):
         mma.set(warpgroup.Field.ACCUMULATE, k_block > 0)
         cute.gemm(mma, partial, tCrX[None, None, k_block], tCrY[None, None, k_block], partial)
-    warpgroup.commit_group()
+    if hi == 4 and lo < 4:
+        warpgroup.commit_group()
 
 
 def promote(acc: cute.Tensor, partial: cute.Tensor, factors: cute.Tensor | None) -> None:
@@ -139,27 +141,27 @@ def multiply(
     mine = tiled_mma.get_slice(cute.arch.thread_idx()[0])
     partial = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, MMA_N)), Float32)
 
-    if cutlass.const_expr(EARLY):
+    ready = cutlass.Boolean(False)
+    if cutlass.const_expr(not PEEK):
         if begin < end:
             cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
     for step in cutlass.range(begin, end, unroll=1):
-        if cutlass.const_expr(not EARLY):
-            cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
+        if cutlass.const_expr(PEEK):
+            if not ready:
+                cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
         factors = None
         for part in cutlass.range_constexpr(PARTS):
             a, b = tCrA[None, None, None, ring.stage], tCrB[None, (None, part), None, ring.stage]
-            if cutlass.const_expr(TURNS):
-                cute.arch.barrier(barrier_id=1 + group, number_of_threads=256)
-            start_partial_sum(tiled_mma, partial, a, b)
-            if cutlass.const_expr(TURNS):
-                cute.arch.barrier_arrive(barrier_id=2 - group, number_of_threads=256)
+            start_partial_sum(tiled_mma, partial, a, b, 0, AT)
             if cutlass.const_expr(scales.by_block and part == 0):  # while the WGMMAs run
                 factors, at = take_scales(scales, at, mine)
             if cutlass.const_expr(part == PARTS - 1):
                 ring = advance(ring, lesson_13.count_stages(shared))
-                if cutlass.const_expr(EARLY):
-                    if step + 1 < end:
-                        cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
+                if cutlass.const_expr(PEEK):
+                    ready = cute.arch.mbarrier_test_wait(shared.full + ring.stage, ring.phase)
+                elif step + 1 < end:
+                    cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
+            start_partial_sum(tiled_mma, partial, a, b, AT, 4)
             warpgroup.wait_group(0)  # the other warpgroup's WGMMAs run from here on
             if cutlass.const_expr(part == PARTS - 1):
                 release(shared.empty, ring.previous)
@@ -196,9 +198,6 @@ def consume(
     ring, at, tiles_done = consumer_start(), consumer_start(), Int32(0)
     wait_for_previous_kernel(DEPENDENT_LAUNCH)
     let_next_kernel_start(DEPENDENT_LAUNCH)
-    if cutlass.const_expr(TURNS):
-        if cute.arch.warp_idx() >= 4:
-            cute.arch.barrier_arrive(barrier_id=1, number_of_threads=256)
 
     for position in range(first, schedule.positions, stride):
         tile, step = lesson_13.my_tile(schedule, position, output), Int32(0)
@@ -274,7 +273,7 @@ def launch(
     tiled_mma = make_wgmma(mA, mB, MMA_N, warpgroups=MMA_WARPS // 4)
     kernel(inputs, tables, output, tiled_mma, schedule, k_tiles).launch(
         grid=[cluster, count_workers(schedule.positions, sms // cluster)],
-        block=[lesson_13.THREADS],
+        block=[THREADS],
         cluster=[cluster, 1, 1],
         min_blocks_per_mp=1,  # which setmaxnreg needs
         use_pdl=DEPENDENT_LAUNCH,

@@ -47,6 +47,7 @@ STAGES = 5
 DEPENDENT_LAUNCH = True
 PREFETCH_MB = 8  # of B, which the grid brings into L2 while the previous kernel ends
 LEAD = 3  # the next kernel may start when this many k-tiles are left to load
+PEEK = True
 SPLIT = 2  # blocks in a cluster
 SLICES = 1  # clusters for each tile
 
@@ -92,11 +93,16 @@ def multiply(
     acc.fill(0.0)
     ring, at = consumer_start(), consumer_start()
 
+    ready = cutlass.Boolean(False)
     for _ in cutlass.range(steps, unroll=1):
-        cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
+        if not ready:
+            cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
         for i in cutlass.range_constexpr(DEPTH):
             block = (None, None, (None, i), ring.stage)
             start_partial_sum(tiled_mma, partials[i], tCrB[block], tCrA[block])
+        ring = advance(ring, STAGES)
+        if cutlass.const_expr(PEEK):
+            ready = cute.arch.mbarrier_test_wait(shared.full + ring.stage, ring.phase)
         for i in cutlass.range_constexpr(DEPTH):
             factors = None
             if cutlass.const_expr(scales.by_block):
@@ -104,9 +110,8 @@ def multiply(
             warpgroup.wait_group(DEPTH - 1 - i)
             if cutlass.const_expr(i == DEPTH - 1):
                 with cute.arch.elect_one():
-                    cute.arch.mbarrier_arrive(shared.empty + ring.stage)
+                    cute.arch.mbarrier_arrive(shared.empty + ring.previous)
             promote(acc, partials[i], factors)
-        ring = advance(ring, STAGES)
     if cutlass.const_expr(not scales.by_block):
         apply_row_scales(acc, scales, at, mine, swapped=True)
     return acc

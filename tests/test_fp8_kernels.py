@@ -51,10 +51,12 @@ def in_fp32(a, b, scale_a, scale_b, kernel, fast_accum=False):
     [
         recipe(scales="block", out_dtype="float32"),
         recipe(dtype=E5M2, addend="row", addend_dtype="bfloat16", activation="gelu_tanh"),
-        recipe(False, scales="block", b_dtype=E5M2, layout="cr", addend="full", out_dtype="float16"),
+        recipe(
+            False, scales="block", b_dtype=E5M2, layout="cr", addend="full", out_dtype="float16"
+        ),
     ],
     ids=["block", "row-e5m2-bias-gelu", "block-unaligned-addend"],
-)  # fmt: skip
+)
 def test_lesson(kernel, it):
     sweep.run(catalog.source(kernel), it)
 

@@ -94,7 +94,7 @@ def trace(source: Source, addend: str | None = None) -> Trace:
 
     with DSL_LOCK, contextlib.ExitStack() as patches:
         for module, name, keep in (
-            (variant.source.module, "allocate", found.keep_shared),
+            (_allocating(variant.source.module), "allocate", found.keep_shared),
             (
                 variant.source.module,
                 "allocate_inbox",
@@ -113,6 +113,12 @@ def trace(source: Source, addend: str | None = None) -> Trace:
         rows, columns = np.array([owns(thread) for thread in range(found.lesson.THREADS)]).T
         found.patterns["D"] = Pattern(rows[:, None], columns[:, None])
     return found
+
+
+def _allocating(lesson: ModuleType) -> ModuleType:
+    """The lesson, or the one whose `allocate` it borrows."""
+    modules = (it for it in (lesson, *vars(lesson).values()) if isinstance(it, ModuleType))
+    return next((it for it in modules if "allocate" in vars(it)), lesson)
 
 
 def _watched(make: Callable[..., Any], keep: Callable[[Any], None]) -> Callable[..., Any]:

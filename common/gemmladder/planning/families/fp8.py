@@ -12,7 +12,7 @@ from gemmladder.planning.problem import Problem
 
 LESSON, PRODUCT = "18-fp8", "scaled"
 
-_WIDTHS = {256: 2, 192: 1, 160: 1, 128: 1, 64: 1}  # and their PARTS
+_WIDTHS = {256: 2, 192: 1, 160: 1, 128: 1, 96: 1, 64: 1}  # and their PARTS
 TILES: tuple[Constants, ...] = tuple(
     {"TILE_N": width, "PARTS": parts, "PROMOTE": promote}
     for promote in (True, False)

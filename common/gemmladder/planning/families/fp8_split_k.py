@@ -15,7 +15,10 @@ TILES: tuple[Constants, ...] = (
     {"TILE_M": 32, "TILE_N": 64, "TILE_K": 256, "STAGES": 4},
     {"TILE_M": 64, "TILE_N": 64, "TILE_K": 128, "STAGES": 6},
     {"TILE_M": 64, "TILE_N": 128, "TILE_K": 128, "STAGES": 4},
+    {"TILE_M": 96, "TILE_N": 128, "TILE_K": 128, "STAGES": 7},
     {"TILE_M": 128, "TILE_N": 64, "TILE_K": 128, "STAGES": 8},
+    {"TILE_M": 128, "TILE_N": 64, "TILE_K": 256, "STAGES": 4},
+    {"TILE_M": 128, "TILE_N": 128, "TILE_K": 128, "STAGES": 6},
 )
 _IN_16_BITS = [{**tile, "TILE_K": tile["TILE_K"] // 2} for tile in TILES]
 
