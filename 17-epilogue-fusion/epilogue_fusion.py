@@ -10,7 +10,8 @@ that multiplies them. Here one block computes the same tile of both:
 - the backward pass needs both products after all. In training they are stored as further results.
 
 It takes fp16 and bf16 at any shape, on sm_90a, with the weights K-major as `nn.Linear` keeps them.
-The ring, the scheduler and the steps of the main loop are lesson 13's.
+The ring, the scheduler and the steps of the main loop are lesson 13's. For a few rows, see
+gated_split_k.py.
 """
 
 from typing import NamedTuple
@@ -184,10 +185,9 @@ def produce(
     drain(shared.empty, ring, stages)
 
 
-def finish_piece(sums: cute.Tensor, output: Output) -> list[cute.TensorSSA]:
-    """A piece of each result, from the same piece of the two accumulators."""
-    gate, up = sums[None, 0].load(), sums[None, 1].load()
-    return [output.epilogue(gate, None) * up, gate, up][: len(output.results)]
+def in_pieces(acc: cute.Tensor) -> cute.Tensor:
+    """A thread's sums as (values, PIECES, 2): a piece of the gate, and the same piece of `up`."""
+    return cute.make_tensor(acc.iterator, (PIECE_N // 2, PIECES, 2))
 
 
 @cute.jit
@@ -196,7 +196,8 @@ def write_piece(
     piece: cutlass.Constexpr[int],
 ) -> None:  # fmt: skip
     """Finish a piece, and send each of its results through a slot of its own."""
-    values = finish_piece(sums, output)
+    gate, up = sums[None, 0].load(), sums[None, 1].load()
+    values = [output.epilogue(gate, None) * up, gate, up][: len(output.results)]
     cute.arch.cp_async_bulk_wait_group(0, read=True)  # TMA may still be reading the last piece
     cute.arch.sync_warp()  # no lane writes a slot before it is free
     for i in cutlass.range_constexpr(len(values)):
@@ -223,8 +224,7 @@ def consume(
     """Multiply the block's tiles, and finish each during the next."""
     first, stride = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
     acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, 2 * TILE_N)), Float32)
-    # A thread's registers run along N, so their first half is the gate and their second is up.
-    sums = cute.make_tensor(acc.iterator, (PIECE_N // 2, PIECES, 2))
+    sums = in_pieces(acc)
     parked = cute.make_rmem_tensor(sums.shape, Float32)  # only its first PARKED pieces are used
     ring, corner = consumer_start(), (Int32(0), Int32(0))
     wait_for_previous_kernel(DEPENDENT_LAUNCH)
@@ -277,6 +277,7 @@ def kernel(
 def describe(
     op: cute.atom.CopyOp, shape: tuple[int, int], *matrices: cute.Tensor | None
 ) -> tuple[cpasync.TmaInfo, ...]:
+    """A descriptor for each of the matrices that this launch has."""
     return tuple(make_tma(op, mX, shape) for mX in matrices if mX is not None)
 
 

@@ -42,6 +42,8 @@ WRONG_ANSWERS = [
     ("10-phase", "k_tile // STAGES % 2", "k_tile % 2", UNPAIRED),
     ("11-release", *FREED_WHILE_RUNNING, RACE + r"write .*a.atom.*\n.*read .*wait_group"),
     ("11-release", "if k_tile > 0:", "if k_tile > 1:", UNPAIRED),
+    ("17-halves", "(PIECE_N // 2, PIECES, 2))", "cute.make_layout((16, 3, 2), stride=(1, 32, 16)))",
+     "of `up` is register 16"),
 ]  # fmt: skip
 
 
@@ -112,7 +114,7 @@ def test_code_that_fails_gets_no_traceback(mine, status, message, command, tmp_p
     assert failed.returncode == status and re.search(message, failed.stdout + failed.stderr)
 
 
-@pytest.mark.parametrize("lesson", catalog.NAMES[:11])
+@pytest.mark.parametrize("lesson", [*catalog.NAMES[:11], "17-epilogue-fusion"])
 def test_a_page_introduces_its_exercises(lesson):
     section = (ROOT / lesson / "README.md").read_text().partition("\n## Exercises\n")[2]
     names = [exercise.name for exercise in EXERCISES if exercise.lesson.name == lesson]

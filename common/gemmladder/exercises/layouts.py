@@ -13,6 +13,7 @@ from unittest import mock
 from cutlass import BFloat16, Float32, cute
 from cutlass.cute.nvgpu import warp
 
+from gemmladder.blocks.mma import make_warp_mma
 from gemmladder.exercises.exercise import Mistake
 from gemmladder.lesson import VECTOR_BYTES
 from gemmladder.loader import DSL_LOCK
@@ -164,6 +165,25 @@ def _elements(share: cute.Tensor) -> list[Element]:
 
 def _all_less(left: Iterable[int], right: Iterable[int]) -> bool:
     return all(x < y for x, y in zip(left, right, strict=False))
+
+
+def two_accumulators(copy: ModuleType) -> str:
+    """`in_pieces` pairs each sum of the gate with the same element's sum of the up projection."""
+    width, shape = copy.TILE_N, (copy.PIECE_N // 2, copy.PIECES, 2)
+    strip = cute.make_identity_tensor((16, 2 * width))
+    held = _elements(make_warp_mma().get_slice(0).partition_C(strip))
+    view = copy.in_pieces(cute.make_rmem_tensor(((2, 2, width // 4), 1, 1), Float32))
+    if tuple(map(cute.size, view.shape)) != shape:
+        raise Mistake(f"the view has the shape {view.shape}, not {shape}")
+    for i, piece, half in product(*map(range, shape)):
+        register = view.layout((i, piece, half))
+        wanted = held[i][0], held[i][1] + piece * copy.PIECE_N + half * width
+        if held[register : register + 1] != [wanted]:
+            raise Mistake(
+                f"value {i} of piece {piece} of {('the gate', '`up`')[half]} is register "
+                f"{register}, but thread 0 has that element, {wanted}, in {held.index(wanted)}"
+            )
+    return "Each piece holds the same columns of the gate and of the up projection."
 
 
 def _expect_threads(threads: int, copy: ModuleType) -> None:

@@ -10,10 +10,9 @@ from gemmladder.errors import ConfigError, DeviceError, GemmladderError
 from gemmladder.exercises import layouts
 from gemmladder.exercises.exercise import GAP, Exercise, Miniature, Mistake
 from gemmladder.exercises.verifier import Verifier
-from gemmladder.harness import check, console, mistakes, resources, trial
-from gemmladder.harness.cases import Case
+from gemmladder.harness import check, console, mistakes, products, resources, trial
 
-RAGGED = Case(328, 520, 424)  # hangs over every edge, and goes round every ring
+RAGGED = (328, 520, 424)  # hangs over every edge, and goes round every ring
 
 
 def mark(exercise: Exercise, path: Path) -> Iterator[str]:
@@ -46,8 +45,9 @@ def mark(exercise: Exercise, path: Path) -> Iterator[str]:
 
 
 def run(copy: Source) -> str:
-    check.verify(RAGGED, copy)
-    return f"Right on the GPU, against float64, on {RAGGED}."
+    case = products.case_type(copy.lesson.product)(*RAGGED)
+    check.verify(case, copy)
+    return f"Right on the GPU, against float64, on {case}."
 
 
 def _why_not_run(copy: Source) -> str | None:

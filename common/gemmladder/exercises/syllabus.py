@@ -118,6 +118,13 @@ EXERCISES = (
         Blank("if k_tile > 0:", lines=3),
         _TWICE_ROUND_THE_RING,
     ),
+    Exercise(
+        "17-halves",
+        "Return a view of `acc` as (values, PIECES, 2), whose last mode is the gate and then `up`.",
+        "The registers run along N, four for every eight columns, and `up` starts at TILE_N.",
+        Blank("return cute.make_tensor(acc.iterator"),
+        layouts.two_accumulators,
+    ),
 )
 
 

@@ -61,7 +61,11 @@ class GatedCase(Case):
     @classmethod
     def ragged(cls, constants: Constants) -> list[Case]:
         m, n, k = constants["TILE_M"], constants["TILE_N"], constants["TILE_K"]
-        deep = (constants["MAX_STAGES"] + 1) * k + 8
+        deep = (
+            (constants.get("MAX_STAGES") or constants["STAGES"]) * k * constants.get("SPLIT", 1)
+            + k
+            + 8
+        )
         return [
             cls(3 * m - 8, 2 * n - 8, deep),
             cls(m + 8, n + 8, deep, "float16", "cc", activation="gelu_tanh", training=True),
@@ -166,5 +170,9 @@ BENCHMARK = {
         GatedCase(4096, 14336, 4096),
         GatedCase(8192, 3072, 1024),
         GatedCase(16, 14336, 4096),
+        GatedCase(1, 8192, 2048),
+        GatedCase(96, 9728, 2560),
+        GatedCase(352, 13824, 5120),
+        GatedCase(1900, 9216, 2304, activation="gelu_tanh"),
     ]
 }

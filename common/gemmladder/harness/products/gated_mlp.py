@@ -98,4 +98,6 @@ def stock_mlp(
 
 
 CASE = MlpCase
-BENCHMARK = {"gated MLP": [MlpCase(4096, 14336, 4096), MlpCase(8192, 3072, 1024)]}
+BENCHMARK = {
+    "gated MLP": [MlpCase(4096, 14336, 4096), MlpCase(8192, 3072, 1024), MlpCase(3000, 8960, 1536)]
+}
