@@ -1,8 +1,8 @@
 """The scheduler of lesson 19: a warp that reads the offsets, and tells the others what to do.
 
 The tiles of all the groups are numbered in one run, and worker `w` of `W` takes the positions w,
-w + W, w + 2W and so on, as in lesson 13. To find the group that a position lies in, the dealer takes
-32 groups at a time, one in each lane, and adds up their counts of tiles across the warp:
+w + W, w + 2W and so on, as in lesson 13. To find the group that a position lies in, the dealer
+takes 32 groups at a time, one in each lane, and adds up their counts of tiles across the warp:
 
     offsets           300  300  340  900
     rows              300    0   40  560
@@ -22,8 +22,8 @@ from cutlass import Int32, Int64, cute
 from gemmladder.blocks.ring import Ring, advance, init_stages, producer_start
 from gemmladder.kernels.groups import Tiling, count_stacks, tile_of
 
-BEFORE_K = 256  # a k-tile that starts this far before the matrix holds nothing but zeros
 WARP, LETTERS = 32, 4  # lanes, and the jobs that the mailbox holds
+WIDEST_BOX = 256  # no k-tile is deeper
 
 
 class Job(NamedTuple):
@@ -34,7 +34,7 @@ class Job(NamedTuple):
     first_x: Int32
     rows: Int32  # 0 says that there are no more jobs
     first_k: Int32
-    depth: Int32  # 0 for a tile of zeros
+    depth: Int32
     stacks: Int32  # the rows of tiles in its group, which all load the same W
 
 
@@ -90,11 +90,11 @@ def end_of(groups: Groups, group: Int32, total: Int32) -> Int32:
 
 @cute.jit
 def largest_group(groups: Groups) -> Int32:
-    """No group has more rows than this. A whole warp calls it."""
+    """No group has more rows than this, nor are more left over. A whole warp calls it."""
     largest, count = Int32(1), cute.size(groups.mOffsets)
-    for first in cutlass.range(0, count, 4 * WARP, unroll=1):
+    for first in cutlass.range(0, count + 1, 4 * WARP, unroll=1):
         for i in cutlass.range_constexpr(4):  # these loads are in flight together
-            group = cutlass.min(first + i * WARP + cute.arch.lane_idx(), count - 1)
+            group = first + i * WARP + cute.arch.lane_idx()
             rows = end_of(groups, group, groups.rows) - end_of(groups, group - 1, groups.rows)
             largest = cutlass.max(largest, rows)
     return cute.arch.warp_redux_sync(largest, "max")
@@ -123,8 +123,9 @@ def deal(groups: Groups, mailbox: Mailbox, along_k: cutlass.Constexpr[bool]) -> 
         if cutlass.const_expr(along_k):
             first_x, rows, first_k, depth = 0, groups.rows * (group < count), begin, end - begin
         else:
-            first_x, rows, depth = begin, end - begin, groups.depth * (group < count)
-            first_k = -BEFORE_K * (group >= count)
+            first_x, rows, first_k, depth = begin, end - begin, 0, groups.depth
+            if group >= count:  # the rows left over get one k-tile, which TMA fills with zeros
+                first_k, depth = -WIDEST_BOX, 1
         stacks = count_stacks(tiling, rows)
         tiles = stacks * tiling.columns
         after = scan(operator.add, tiles)  # the position of the next group's first tile

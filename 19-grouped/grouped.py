@@ -31,6 +31,7 @@ from gemmladder.blocks.launch import (
 )
 from gemmladder.blocks.mma import make_wgmma, transposed
 from gemmladder.blocks.ring import (
+    Ring,
     advance,
     consumer_start,
     drain,
@@ -46,7 +47,7 @@ from gemmladder.kernels.boxes import make_descriptor
 from gemmladder.kernels.cut import UNIT
 from gemmladder.kernels.dealer import Groups, Job, Mailbox, collect
 from gemmladder.kernels.groups import Tiling
-from gemmladder.kernels.ragged import Box, count_bytes, in_window, load_boxes, windows
+from gemmladder.kernels.ragged import Box, clear_lines, count_bytes, in_window, load_boxes, windows
 from gemmladder.kernels.scheduler import step_back
 from gemmladder.kernels.stores import Output, Tile
 from gemmladder.lesson import (
@@ -69,27 +70,23 @@ TILE_K = 64
 MAX_STAGES = 16
 ALONG_K = False  # whether the offsets cut K, and not the rows of X
 GATED = False  # whether W is two weights, and the result is lesson 17's gate of their products
-BOX = 32  # a copy moves this many indices of the mode that the offsets cut
+BOX = 64  # a copy moves this many indices of the mode that the offsets cut
 DEFER_STORES = True  # applies to a 16-bit result
 DEPENDENT_LAUNCH = True
 CLUSTER = 2  # blocks side by side, which share their tile of X
 GRAIN = 1  # heights are multiples of this many units of 16 rows
 BAND = 8  # about this many tiles make a band of the scheduler
-POLICY = 2
 PREFETCH = 0
 SMS = 132  # the library passes the GPU's own count
 
 # Lesson 15 with this tile: its shared memory, its main loops, and the checks of its constants.
 TILE = {"TILE_M": TILE_M, "TILE_N": TILE_N, "TILE_K": TILE_K, "MAX_STAGES": MAX_STAGES}
 balanced = with_constants(balanced_tiles, **TILE)
-# The same with one, two and three WGMMAs to a k-tile in place of four, for a group's last.
-SHALLOW = [
-    with_constants(balanced_tiles, **TILE, K_BLOCKS=blocks) for blocks in (1, 2, 3) * ALONG_K
-]
+# The same with one to four WGMMAs in a k-tile, for the one in which a group ends.
+SHALLOW = [with_constants(balanced_tiles, **TILE, K_BLOCKS=i + 1) for i in range(4 * ALONG_K)]
 MMA_WARPS, THREADS = balanced.MMA_WARPS, balanced.THREADS
 W_WARP, X_WARP, DEALER_WARP = range(MMA_WARPS, MMA_WARPS + 3)
 STEP = LINE if ALONG_K else UNIT  # between heights: an X that is not K-major comes in panels
-K_STEP = 16 if ALONG_K else TILE_K
 HEIGHTS = range(STEP, TILE_M + 1, STEP)
 WIDTH = TILE_N // 2 if GATED else TILE_N  # the columns of D in a tile
 
@@ -140,7 +137,7 @@ def my_tile(job: Job, output: Results) -> Tile:
 @cute.jit
 def produce(
     descriptor: TensorMap, box: Box, is_x: cutlass.Constexpr[bool],
-    output: Results, shared: balanced.Shared, mailbox: Mailbox, groups: Groups, policy: Int32, prefetch: Int32,
+    output: Results, shared: balanced.Shared, mailbox: Mailbox, groups: Groups, prefetch: Int32,
 ) -> None:  # fmt: skip
     """Keep one operand's part of every stage loading. One warp runs this for W, and one for X."""
     work, parts = divide_shared_memory(groups), 1 + (GATED and not is_x)
@@ -148,15 +145,13 @@ def produce(
     ring = producer_start()
 
     while job.rows > 0:
+        coming, inbox = collect(mailbox, inbox)
         readers = groups.tiling.columns if is_x else job.stacks
-        share = balanced.my_share(is_x, readers + 3 - policy)
+        share = balanced.my_share(is_x, readers + 1)  # only what is read once leaves L2 first
         row, rows = (job.first_x, job.rows) if is_x else (my_tile(job, output).first_w, WIDTH)
+        batch = 0 if is_x or ALONG_K else job.group
         for k in cutlass.range(0, cutlass.max(job.depth, 1), TILE_K, unroll=1):
-            depth, first_k, batch = TILE_K, job.first_k + k, 0 if is_x else job.group
-            if cutlass.const_expr(ALONG_K):  # past the group's end, both operands must be zeros
-                depth = cutlass.min(job.depth - k, TILE_K)
-                first_k, batch = in_window(first_k, depth, TILE_K)
-                depth = cutlass.max(depth, 1)
+            depth = cutlass.min(cutlass.max(job.depth, 1) - k, TILE_K) if ALONG_K else TILE_K
             full = shared.full + ring.stage
             cute.arch.mbarrier_wait(shared.empty + ring.stage, ring.phase)
             with cute.arch.elect_one():  # these bytes include what the other blocks send
@@ -164,24 +159,47 @@ def produce(
                 for part in cutlass.range_constexpr(parts):  # the gate's rows, then up's
                     line = TILE_N if is_x else part * WIDTH
                     layers = balanced.layers_of(shared, work, ring.stage, line * LINE_BYTES)
-                    corner = row + part * output.mD.shape[0], first_k, batch
+                    corner = row + part * output.mD.shape[0], job.first_k + k, batch
                     load_boxes(descriptor, box, share, corner, rows, depth, layers, full)
-                    if cutlass.const_expr(not is_x and not ALONG_K):
-                        ahead = k + (work.stages + prefetch - 1) * TILE_K
-                        if (prefetch > 1) & (ahead < job.depth):
-                            load_boxes(
-                                descriptor,
-                                box,
-                                share,
-                                (corner[0], ahead, job.group),
-                                rows,
-                                depth,
-                                layers,
-                                None,
-                            )
+                if cutlass.const_expr(ALONG_K):
+                    first = (coming.column if is_x else coming.first_x) == 0
+                    if (prefetch > 1) & (first | (prefetch > 2)) & (k < coming.depth) & (k < 512):
+                        r, n = (
+                            (coming.first_x, coming.rows)
+                            if is_x
+                            else (my_tile(coming, output).first_w, WIDTH)
+                        )
+                        load_boxes(
+                            descriptor,
+                            box,
+                            share,
+                            (r, coming.first_k + k, 0),
+                            n,
+                            TILE_K,
+                            layers,
+                            None,
+                        )
             ring = advance(ring, work.stages)
-        job, inbox = collect(mailbox, inbox)
+        job = coming
     drain(shared.empty, ring, work.stages)
+
+
+@cute.jit
+def multiply_rest(
+    wgmma: cute.TiledMma, acc: cute.Tensor, shared: balanced.Shared, work: Stages, ring: Ring,
+    job: Job,
+) -> Ring:  # fmt: skip
+    """The k-tile in which a group ends, if ALONG_K. It gets no more WGMMAs than it needs."""
+    step, rest = job.depth // TILE_K, job.depth % TILE_K
+    depth, shape = round_up(rest + (job.depth == 0), 16), (round_up(job.rows, STEP), HEIGHTS)
+    if rest < depth:
+        cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
+        (stage,) = balanced.layers_of(shared, work, ring.stage, 0)
+        clear_lines(stage, work.layer_bytes, rest, depth, 32 * MMA_WARPS)
+    for i in cutlass.range_constexpr(len(SHALLOW)):
+        end = step + (depth == 16 * (i + 1))
+        ring = SHALLOW[i].multiply(wgmma, acc, shared, work, ring, step, end, *shape)
+    return ring
 
 
 def store_piece(
@@ -208,8 +226,8 @@ def consume(
     waiting = waiting._replace(height=Int32(0))  # no result is waiting yet
 
     while job.rows > 0:
-        depth = round_up(cutlass.max(job.depth, 1), K_STEP)
-        k_tiles, shape = depth // TILE_K, (round_up(job.rows, STEP), HEIGHTS)
+        k_tiles = job.depth // TILE_K if ALONG_K else cute.ceil_div(job.depth, TILE_K)
+        shape = round_up(job.rows, STEP), HEIGHTS
         if cutlass.const_expr(defers):  # the last tile's pieces leave at even intervals
             step = Int32(0)
             for piece in cutlass.range(pieces + 1, unroll=1):
@@ -219,11 +237,8 @@ def consume(
                 store_piece(output, tCrD, shared.slots, waiting, piece)
         else:
             ring = balanced.multiply(wgmma, acc, shared, work, ring, Int32(0), k_tiles, *shape)
-        for i in cutlass.range_constexpr(len(SHALLOW)):
-            if depth % TILE_K == 16 * (i + 1):
-                ring = SHALLOW[i].multiply(
-                    wgmma, acc, shared, work, ring, k_tiles, k_tiles + 1, *shape
-                )
+        if cutlass.const_expr(ALONG_K):
+            ring = multiply_rest(wgmma, acc, shared, work, ring, job)
         waiting = my_tile(job, output)
         job, inbox = collect(mailbox, inbox)  # while the WGMMAs end
         warpgroup.wait_group(0)
@@ -239,7 +254,7 @@ def consume(
 @cute.kernel
 def kernel(
     w: cutlass.GridConstant[TensorMap], x: cutlass.GridConstant[TensorMap], w_box: Box, x_box: Box,
-    output: Results, wgmma: cute.TiledMma, groups: Groups, policy: Int32, prefetch: Int32,
+    output: Results, wgmma: cute.TiledMma, groups: Groups, prefetch: Int32,
 ) -> None:  # fmt: skip
     warp_idx, shared, mailbox = cute.arch.warp_idx(), balanced.allocate(), dealer.allocate_mailbox()
     if warp_idx == 0:
@@ -256,9 +271,9 @@ def kernel(
     if warp_idx >= MMA_WARPS:
         cute.arch.setmaxregister_decrease(balanced.PRODUCER_REGISTERS)
         if warp_idx == W_WARP:
-            produce(w, w_box, False, output, shared, mailbox, groups, policy, prefetch)
+            produce(w, w_box, False, output, shared, mailbox, groups, prefetch)
         elif warp_idx == X_WARP:
-            produce(x, x_box, True, output, shared, mailbox, groups, policy, prefetch)
+            produce(x, x_box, True, output, shared, mailbox, groups, prefetch)
         elif warp_idx == DEALER_WARP:
             dealer.deal(groups, mailbox, ALONG_K)
     else:
@@ -270,7 +285,7 @@ def describe(mX: cute.Tensor, is_x: bool) -> tuple[TensorMap, Box]:
     """Boxes are short along the mode that the offsets cut. Any other tile is one box, or panels."""
     k_major = is_row_major(mX)
     lines = BOX if ALONG_K or is_x else WIDTH if k_major else LINE
-    return make_descriptor(windows(mX, TILE_K) if ALONG_K else mX, lines), Box(lines, k_major)
+    return make_descriptor(mX, lines), Box(lines, k_major)
 
 
 def make_output(mD: cute.Tensor, mProducts: cute.Tensor | None, epilogue: Epilogue) -> Results:
@@ -285,7 +300,7 @@ def make_output(mD: cute.Tensor, mProducts: cute.Tensor | None, epilogue: Epilog
 @cute.jit
 def launch(
     mA: cute.Tensor, mB: cute.Tensor, mC: None, mD: cute.Tensor, epilogue: Epilogue,
-    stream: CUstream, cluster: Int32, grain: Int32, band: Int32, policy: Int32, prefetch: Int32, sms: Int32,
+    stream: CUstream, cluster: Int32, grain: Int32, band: Int32, prefetch: Int32, sms: Int32,
     mRowEnds: cute.Tensor | None = None,  # the offsets, as (1, 1, groups)
     mKEnds: cute.Tensor | None = None,  # the same, if ALONG_K
     mProducts: cute.Tensor | None = None,  # if GATED, and the backward pass will need them
@@ -303,7 +318,7 @@ def launch(
     output = make_output(mD, mProducts, epilogue)
     wgmma = make_wgmma(mB, mA, TILE_M, warpgroups=TILE_N // 64)
 
-    kernel(w, x, w_box, x_box, output, wgmma, groups, policy, prefetch).launch(
+    kernel(w, x, w_box, x_box, output, wgmma, groups, prefetch).launch(
         grid=[cluster, 1, sms // cluster],  # how many tiles there are, the host does not know
         block=[THREADS],
         cluster=[cluster, 1, 1],
@@ -326,7 +341,7 @@ LESSON = Lesson(
     if ALONG_K
     else Access(ROW_MAJOR, EITHER_MAJOR, d=RESULT),
     teaches=("UTMALDG", "HGMMA", "SHFL", "REDUX", "UTMASTG"),
-    run_time=("CLUSTER", "GRAIN", "BAND", "POLICY", "PREFETCH", "SMS"),
+    run_time=("CLUSTER", "GRAIN", "BAND", "PREFETCH", "SMS"),
     product="grouped",
     mnk=(32768, 1536, 2048),
     roles=Roles(

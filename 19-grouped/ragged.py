@@ -1,15 +1,19 @@
-"""Copies that stop where a group does.
+"""Keeping a tile out of the next group's way.
 
-TMA drops what a store has past the edge of its tensor, and fills that part of a load with zeros.
-But the edge is in the descriptor, which the host makes, and only the GPU knows where a group ends.
-So the descriptor is of a view with one more mode, whose coordinate moves the edge. Window `e` of
-that view is the few rows that end at row `e` of the matrix:
+**Stores.** TMA drops whatever lies past the edge of its tensor. But the edge is in the descriptor,
+which the host makes, and only the GPU knows where a group ends. So D is described with one more
+mode, whose coordinate moves the edge. Window `e` is the few rows that end at row `e` of the matrix:
 
     the matrix    0  1  2  3  4  5  6  7  8  9
     window 7              [3  4  5  6]           windows of 4 rows
     a box of 4                  [5  6  .  .]     from the window's row 2: the rest is past its edge
 
-The first windows begin before the matrix does, but no copy starts at those rows.
+The first windows begin before the matrix does, but no store starts at those rows. That will not do
+for a load, which faults if its descriptor starts outside an allocation.
+
+**Loads** take whole boxes, and so some rows of the next group. If the offsets cut the rows of X,
+those only reach results that are dropped. If they cut K, they would be added in, so they are
+cleared in shared memory. Clearing one operand is not enough, since 0 times NaN is NaN.
 """
 
 from dataclasses import dataclass
@@ -20,10 +24,11 @@ from cutlass.experimental.cuda.tensor_map import TensorMap
 
 from gemmladder.blocks.budget import LINE, LINE_BYTES
 from gemmladder.kernels.boxes import Share, copy
+from gemmladder.lesson import VECTOR_BYTES
 
 
 def windows(mX: cute.Tensor, length: int) -> cute.Tensor:
-    """A matrix of (contiguous mode, rows, 1), as (contiguous mode, `length` rows, where they end)."""
+    """A matrix of (columns, rows, 1), seen as (columns, `length` rows, where those end)."""
     (width, rows, _), (step, pitch, _) = mX.shape, mX.stride
     layout = cute.make_layout((width, Int32(length), rows + 1), stride=(step, pitch, pitch))
     start = mX.iterator.toint() - length * pitch * (mX.element_type.width // 8)
@@ -71,3 +76,25 @@ def load_boxes(
                 at = [first_row + row, first_k + k][::order]
                 target = layers[k // LINE] + (row + k % LINE) * LINE_BYTES
                 copy(descriptor, share, [*at, batch], target, full)
+
+
+@cute.jit
+def clear_lines(
+    stage: cute.Pointer, size: Int32, begin: Int32, end: Int32, threads: cutlass.Constexpr[int]
+) -> None:
+    """Zero up to 16 lines of each panel in a stage of `size` bytes. Every consumer calls this.
+
+    The swizzle only moves vectors within their line, so it can be ignored.
+    """
+    warpgroup, thread = cute.arch.warp_idx() // 4, cute.arch.thread_idx()[0] % 128
+    zeros, panel_bytes = cute.make_rmem_tensor(4, Int32), LINE * LINE_BYTES
+    zeros.fill(0)
+    offset = begin * LINE_BYTES + thread * VECTOR_BYTES
+    if offset < end * LINE_BYTES:
+        for panel in cutlass.range(
+            warpgroup * panel_bytes, size, threads // 128 * panel_bytes, unroll=1
+        ):
+            vector = stage + cute.assume(panel + offset, divby=VECTOR_BYTES)
+            cute.autovec_copy(zeros, cute.make_tensor(cute.recast_ptr(vector, dtype=Int32), 4))
+    cute.arch.fence_proxy("async.shared", space="cta")  # WGMMA must see this thread's writes
+    cute.arch.barrier(barrier_id=3, number_of_threads=threads)

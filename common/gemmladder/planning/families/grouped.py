@@ -10,7 +10,15 @@ from gemmladder.planning.problem import Problem
 
 PRODUCT = "grouped"
 LESSON = "19-grouped"
-TILES: tuple[Constants, ...] = ({}, {"GATED": True}, {"ALONG_K": True})
+# With a few rows in each group, all the time goes into reading the weights. Narrow tiles share that
+# out more evenly, and deep ones read longer runs of memory.
+_FEW_ROWS = {"TILE_M": 64, "TILE_N": 64, "TILE_K": 128, "BOX": 16}
+_FEW_GATED_ROWS = {**_FEW_ROWS, "TILE_N": 128, "GATED": True}
+_SHORT_SUMS = {"ALONG_K": True, "BOX": 16}
+TILES: tuple[Constants, ...] = (
+    {}, {"GATED": True}, {"ALONG_K": True}, _FEW_ROWS, _FEW_GATED_ROWS, _SHORT_SUMS,
+)  # fmt: skip
+_SHORT = 16  # the mean size of a group, up to which the last three are faster
 
 
 def form_of(problem: Problem) -> Constants:
@@ -31,6 +39,12 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
-    cluster = 2 if device.resident_clusters(2) else 1
+    (m, _, k, _), tile = problem.mnkl, form_of(problem)
+    along_k = "ALONG_K" in tile
+    groups = problem.operands["k_ends" if along_k else "row_ends"].shape[2]
+    short = (k if along_k else m) <= _SHORT * groups
+    if short:
+        tile = _SHORT_SUMS if along_k else _FEW_GATED_ROWS if tile else _FEW_ROWS
+    cluster = 2 if device.resident_clusters(2) and (along_k or not short) else 1
     settings = {"CLUSTER": cluster, "SMS": cluster * device.resident_clusters(cluster)}
-    yield Choice(LESSON, form_of(problem), settings, batch_invariant=True)
+    yield Choice(LESSON, tile, settings, batch_invariant=True)
