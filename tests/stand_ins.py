@@ -8,9 +8,10 @@ import torch
 
 from gemmladder.activations import ACTIVATIONS
 from gemmladder.harness.cases import torch_dtype
-from gemmladder.lesson import VECTOR_BYTES, Form
+from gemmladder.lesson import Form
 from gemmladder.operations import arguments
 from gemmladder.operations.dense import eager
+from gemmladder.operations.fused import eager as fused
 from gemmladder.operations.quantize import eager as quantize_eager
 from gemmladder.planning import device, problem
 from gemmladder.pytorch import enable, modes, private
@@ -36,7 +37,19 @@ def replace_product(monkeypatch):
                 out = torch.empty(result.shape, dtype=options.out_dtype or a.dtype)
             return out.copy_(result)
 
+    def product_and_input(a, b, c, epilogue, options):
+        inner = epilogue._replace(activation=None)
+        return product(a, b, c, epilogue, options), product(a, b, c, inner, options)
+
+    def fused_product(a, b, operands, expression, options):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            inputs = dict(enumerate([formula(a, b), *(x.double() for x in operands)]))
+            results, dtype = expression.in_torch(inputs, inputs[0]), options.out_dtype or a.dtype
+            return [torch.empty(inputs[0].shape, dtype=dtype).copy_(x) for x in results]
+
     monkeypatch.setattr(eager, "product", product)
+    monkeypatch.setattr(eager, "product_and_input", product_and_input)
+    monkeypatch.setattr(fused, "product", fused_product)
     _take_cpu_for_gpu(monkeypatch)
 
 
@@ -196,7 +209,7 @@ def _tensor(slot, address, row):
     if slot.form in (Form.ROW_MAJOR, Form.COLUMN_MAJOR):
         pitch = down if slot.form == Form.ROW_MAJOR else across
         offsets = (address, pitch * dtype.itemsize, deep * dtype.itemsize)
-        assert not any(offset % VECTOR_BYTES for offset in offsets), f"{slot} is not aligned"
+        assert not any(offset % slot.alignment for offset in offsets), f"{slot} is not aligned"
     matrix = problem.Matrix(slot.dtype, (batch, rows, columns), (deep, down, across))
     if not matrix.span_bytes:
         return torch.empty(matrix.shape, dtype=dtype)

@@ -3,6 +3,7 @@
 from gemmladder.ahead import precompile
 from gemmladder.api import explain, gemm
 from gemmladder.errors import ArgumentError, ConfigError, DeviceError, GemmladderError
+from gemmladder.operations.fused.api import fused_gemm
 from gemmladder.operations.gated.api import gated_linear, gated_mlp
 from gemmladder.operations.grouped.api import grouped_gemm
 from gemmladder.operations.quantize.op import quantize
@@ -26,6 +27,7 @@ __all__ = [
     "enable",
     "explain",
     "explain_scaled",
+    "fused_gemm",
     "gated_linear",
     "gated_mlp",
     "gemm",

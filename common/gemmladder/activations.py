@@ -24,6 +24,7 @@ class Activation(NamedTuple):
     backward: Callable[[Tensor, Tensor], Tensor]  # of the result's gradient and the input
     fused: Callable[[Values, ModuleType], Values]  # is handed `cute`, which is slow to import
     smooth: bool = True  # whether it is approximated, and so dear and not exact
+    needs_input: bool = True  # or else `backward` can be given the result in its place
 
 
 def _sigmoid_of_log2(x: Values, cute: ModuleType) -> Values:
@@ -70,6 +71,7 @@ ACTIVATIONS = {
         functools.partial(_aten.threshold_backward, threshold=0),
         _relu,
         smooth=False,
+        needs_input=False,
     ),
     "gelu": Activation(functional.gelu, _aten.gelu_backward, _gelu),
     "gelu_tanh": Activation(

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemmladder.activations import ACTIVATIONS
 from gemmladder.errors import ArgumentError, GemmladderError
 from gemmladder.harness.cases import LAYOUTS, Case, plain
 from gemmladder.harness.products.gated import GatedCase, GatedOperands
 from gemmladder.lesson import ALL_TYPES
 from gemmladder.operations.arguments import check_options, dtype_name
+from gemmladder.operations.dense.checks import with_input
 from gemmladder.planning import families, planner
 from gemmladder.planning.device import H100, Device, arch_name
 from gemmladder.planning.problem import Problem
@@ -78,15 +80,20 @@ def kernels_for(
     cases = {replace(case, m=m) for case in set(forward) for m in _TOKENS}
     if training:
         cases |= {product for case in cases for product in _backward(case)}
-    return {variant for case in cases for variant in _on_offer(case, precision, device)}
+    return {variant for case in cases for variant in _on_offer(case, training, precision, device)}
 
 
-def _on_offer(case: Case, precision: str | None, device: Device) -> Iterator[Variant]:
+def _on_offer(
+    case: Case, training: bool, precision: str | None, device: Device
+) -> Iterator[Variant]:
     try:
         operands = plain(case, "meta")
         problems = operands.problems if isinstance(operands, GatedOperands) else [operands.problem]
     except ArgumentError:  # too large at this M, so no call can need it
         return
+    activation = case.activation if training and case.product == "dense" else None
+    if activation and ACTIVATIONS[activation].needs_input:
+        problems = [*problems, with_input(operands.problem)]
     may_round = case.dtype == "float32" and case.product == "dense"
     for problem in problems:
         yield from _kernels_of(problem, precision if may_round else None, device)
@@ -138,7 +145,7 @@ def _uses(module: nn.Module, weight: Tensor, dtype: str) -> Iterator[Case]:
             yield from (it, replace(it, addend="row"))
         return
     yield (case := replace(case, addend=None if module.bias is None else "row"))
-    if isinstance(module, Linear):  # which never narrows its bias, and fuses unless it is training
+    if isinstance(module, Linear):  # which never narrows its bias
         case = case if dtype == dtype_name(weight.dtype) else replace(case, addend_dtype="float32")
         yield from (case, replace(case, activation=module.activation))
 

@@ -14,6 +14,8 @@ class Function:
     graph: Expression  # has the steps of the slopes as well as those of the results
     # By result and then by input, with None for zero. Empty if they could not be traced.
     slopes: tuple[tuple[int | None, ...], ...] = ()
+    single: bool = False  # whether it returns a tensor, and not a tuple
+    steered: bool = False  # whether its slopes are not simply the derivatives of its steps
     _selected: dict[tuple[int, ...], Expression] = field(default_factory=dict, repr=False)
 
     def select(self, steps: tuple[int, ...]) -> Expression:
@@ -25,11 +27,13 @@ class Function:
     @functools.cached_property
     def text(self) -> str:
         """As JSON, which is how the operator's schema carries it."""
-        return json.dumps([*self.graph, self.slopes], separators=(",", ":"))
+        fields = [*self.graph, self.slopes, self.single, self.steered]
+        return json.dumps(fields, separators=(",", ":"))
 
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Function:
-    steps, results, constants, slopes = json.loads(text)
+    steps, results, constants, slopes, *flags = json.loads(text)
     steps = tuple(Step(operation, tuple(arguments)) for operation, arguments in steps)
-    return Function(Expression(steps, tuple(results), tuple(constants)), tuple(map(tuple, slopes)))
+    graph = Expression(steps, tuple(results), tuple(constants))
+    return Function(graph, tuple(map(tuple, slopes)), *flags)

@@ -2,7 +2,7 @@
 
 A rule takes the operator's arguments, with a `Term` for each tensor. An operator that has no rule
 is taken apart by torch's own decomposition of it, so only the basic ones are here, and those that a
-kernel has a faster way to compute.
+kernel has a faster way to compute, or that are common: a decomposition is slow to import.
 """
 
 import functools
@@ -41,16 +41,30 @@ def _scaled(x: Operand, factor: float) -> Operand:
 
 
 def _divide(x: Operand, y: Operand, rounding_mode: str | None = None) -> Term:
-    if rounding_mode == "floor":  # as Python does: exact, even where x / y rounds to an integer
-        return apply("round", div(sub(x, _remainder(x, y)), y))
-    return apply("trunc", div(x, y)) if rounding_mode else div(x, y)
+    if rounding_mode != "floor":
+        return apply("trunc", div(x, y)) if rounding_mode else div(x, y)
+    rest, opposite = _fmod(x, y)  # as Python does: exact, even where x / y rounds to an integer
+    whole = sub(apply("round", div(sub(x, rest), y)), opposite)
+    return where(_like(rest, y), whole, div(x, y))
 
 
 def _remainder(x: Operand, y: Operand) -> Term:
-    """It has the sign of `y`, where `fmod` has that of `x`."""
-    rest = apply("fmod", x, y)
-    opposite = apply("lt", mul(rest, apply("copysign", 1.0, _like(rest, y))), 0)
+    rest, opposite = _fmod(x, y)
     return where(opposite, add(rest, y), rest)
+
+
+def _fmod(x: Operand, y: Operand) -> tuple[Term, Term]:
+    """The remainder that has the sign of `x`, and whether that is opposite to the sign of `y`."""
+    rest = apply("fmod", x, y)
+    return rest, apply("lt", mul(rest, apply("copysign", 1.0, _like(rest, y))), 0)
+
+
+def _leaky(test: Term, x: Term, slope: float) -> Term:
+    return where(apply("gt", test, 0), x, mul(x, slope))
+
+
+def _shrink_backward(grad: Term, x: Term, width: float) -> Term:
+    return where(apply("le", apply("abs", x), width), 0.0, grad)
 
 
 def _like(term: Term, x: Operand) -> Term:
@@ -125,6 +139,7 @@ RULES: dict[str, Callable[..., Operand]] = {
     **dict.fromkeys(("copy", "fill", "full", "full_like"), _second),
     **dict.fromkeys(("zero", "zeros", "zeros_like", "new_zeros"), _always(0.0)),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), _always(1.0)),
+    **dict.fromkeys(("empty", "empty_like", "new_empty"), _always(math.nan)),
     "new_full": lambda x, size, number, **options: number,
     "add": lambda x, y, alpha=1: add(x, _scaled(y, alpha)),
     "sub": lambda x, y, alpha=1: sub(x, _scaled(y, alpha)),
@@ -135,6 +150,8 @@ RULES: dict[str, Callable[..., Operand]] = {
     "reciprocal": functools.partial(div, 1.0),
     "pow": _power,
     "round": _round,
+    "fmax": lambda x, y: where(apply("ne", y, y), x, where(apply("ge", x, y), x, y)),
+    "fmin": lambda x, y: where(apply("ne", y, y), x, where(apply("le", x, y), x, y)),
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, max: _clamp(x, max=max),
@@ -144,6 +161,10 @@ RULES: dict[str, Callable[..., Operand]] = {
     "isnan": lambda x: apply("ne", x, x),
     "isinf": lambda x: apply("eq", apply("abs", x), math.inf),
     "gelu": lambda x, approximate="none": apply("gelu" + "_tanh" * (approximate == "tanh"), x),
+    "leaky_relu": lambda x, slope=0.01: _leaky(x, x, slope),
+    "leaky_relu_backward": lambda grad, x, slope, from_result: _leaky(x, grad, slope),
+    "threshold_backward": lambda grad, x, threshold: where(apply("le", x, threshold), 0.0, grad),
+    **dict.fromkeys(("softshrink_backward", "hardshrink_backward"), _shrink_backward),
     "gelu_backward": _gelu_backward,
     "silu_backward": _silu_backward,
 }

@@ -40,12 +40,19 @@ def differentiated(expression: Expression, operands: int) -> Function:
     return trace(lambda *xs: tuple(expression.in_torch(dict(enumerate(xs)), xs[0])), operands)
 
 
+def captured_error(x: Tensor) -> ArgumentError:
+    return ArgumentError(
+        f"fn uses a captured tensor, of shape {tuple(x.shape)}: pass it to fused_gemm as an "
+        "operand, and take it as an argument of fn"
+    )
+
+
 def _trace(fn: Callable[..., Any], operands: int) -> Function:
     inputs = [_stand_in().requires_grad_() for _ in range(1 + operands)]
     recorder = _Recorder(inputs)
     with recorder:
         copies = [x.clone() for x in inputs]  # which `fn` may change in place
-        with _Guard(recorder):
+        with _Guard(recorder) as guard:
             returned = fn(*copies)
         results = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
         if not results or not all(isinstance(x, Tensor) for x in results):
@@ -55,7 +62,8 @@ def _trace(fn: Callable[..., Any], operands: int) -> Function:
             slopes = tuple(recorder.slopes(result, inputs) for result in results)
         except (ArgumentError, RuntimeError):  # which matters only to a call that needs them
             slopes = ()
-    return Function(recorder.builder.expression(steps), slopes)
+    single = isinstance(returned, Tensor)
+    return Function(recorder.builder.expression(steps), slopes, single, guard.steered)
 
 
 def _stand_in() -> Tensor:
@@ -82,10 +90,7 @@ class _Recorder(private.DispatchMode):
         if not isinstance(x, Tensor):
             return x
         if not self.knows(x):
-            raise ArgumentError(
-                f"fn uses a captured tensor, of shape {tuple(x.shape)}: pass it to fused_gemm as "
-                "an operand, and take it as an argument of fn"
-            )
+            raise captured_error(x)
         return Term(self.builder, self._known[x.data_ptr()][1])
 
     def slopes(self, result: Tensor, inputs: Sequence[Tensor]) -> tuple[int | None, ...]:
@@ -113,6 +118,8 @@ class _Recorder(private.DispatchMode):
         name = name.removesuffix("_")  # in place
         if name.startswith("bitwise_") and args[0].dtype == torch.bool:
             name = name.replace("bitwise", "logical")
+        if name == "expand" and args[0].shape in ((), _SHAPE) and tuple(args[1]) == _SHAPE:
+            return operator(*args, **kwargs)  # the same address, and so the same value
         if name not in rules.RULES or "out" in kwargs:
             return self._decompose(operator, name, args, kwargs)
         value = rules.RULES[name](*terms, **named)
@@ -139,12 +146,14 @@ class _Recorder(private.DispatchMode):
         return result
 
     def _decompose(self, operator: Any, name: str, args: Any, kwargs: Any) -> Any:
-        decomposition = private.decompositions.get(operator)
         try:
-            if decomposition is None or "out" in kwargs:
-                raise _UnsupportedError
             with self:
-                return decomposition(*args, **kwargs)
+                result = NotImplemented if "out" in kwargs else operator.decompose(*args, **kwargs)
+                if result is NotImplemented and operator in private.decompositions:
+                    result = private.decompositions[operator](*args, **kwargs)
+            if result is NotImplemented:
+                raise _UnsupportedError
+            return result
         except _UnsupportedError:  # name the operator that fn called, and not a part of it
             raise _UnsupportedError(_why_not(operator, name)) from None
 
@@ -154,7 +163,7 @@ class _UnsupportedError(ArgumentError):
 
 
 def _why_not(operator: Any, name: str) -> str:
-    if torch.Tag.nondeterministic_seeded in operator.tags or name == "empty_like":
+    if torch.Tag.nondeterministic_seeded in operator.tags:
         return f"fn calls {name}, but random numbers cannot be fused: pass them as an operand"
     if torch.Tag.pointwise in operator.tags:
         return (
@@ -184,10 +193,13 @@ class _Guard(TorchFunctionMode):
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
         self._recorder = recorder
+        self.steered = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name  # a property
+        # Gradients are off inside an `autograd.Function`.
+        self.steered |= name in ("detach", "detach_", "data") or not torch.is_grad_enabled()
         if name in _READS_A_VALUE:
             self._recorder.term(args[0])
             raise ArgumentError(

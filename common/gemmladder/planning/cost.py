@@ -14,7 +14,7 @@ from gemmladder.activations import ACTIVATIONS
 from gemmladder.lesson import EITHER_MAJOR
 from gemmladder.planning import slicing
 from gemmladder.planning.device import Device
-from gemmladder.planning.problem import Matrix, Problem
+from gemmladder.planning.problem import Matrix, Problem, is_further_result
 
 _ELEMENT_STORES = 1.7e6  # bytes of an unaligned result that cost a microsecond more
 
@@ -70,9 +70,10 @@ class Facts(NamedTuple):
     memory_us: float
     copies_us: float  # repacking the inputs, and what else every tile loses on an awkward shape
     out_bytes: int  # for each element
-    addend_bytes: int  # the same; a bias counts as nothing
-    smooth: bool  # whether there is a dear activation
+    addend_bytes: int  # the same, of all the epilogue's other matrices; a bias counts as nothing
+    smooth: float  # how dear the epilogue's arithmetic is: 1 for a smooth activation
     unaligned: bool  # whether the result must be stored element by element
+    input_bytes: int  # the part of `addend_bytes` that is read
 
 
 def is_thin(few: int, k: int) -> bool:
@@ -81,15 +82,17 @@ def is_thin(few: int, k: int) -> bool:
 
 
 def facts_of(problem: Problem, device: Device) -> Facts:
-    return _facts_of(tuple(problem.operands.items()), problem.formula.activation, device)
+    activation, expression = problem.formula.activation, problem.expression
+    smooth = float(activation is not None and ACTIVATIONS[activation].smooth)
+    if expression:  # alpha, beta and ReLU count as nothing, and a smooth activation is about 12
+        smooth = max(expression.instructions - 4, 0) / 12
+    return _facts_of(tuple(problem.operands.items()), smooth, device)
 
 
 @functools.lru_cache(maxsize=1)  # each family asks in turn
-def _facts_of(
-    operands: tuple[tuple[str, Matrix], ...], activation: str | None, device: Device
-) -> Facts:
+def _facts_of(operands: tuple[tuple[str, Matrix], ...], smooth: float, device: Device) -> Facts:
     problem = Problem(dict(operands))
-    a, c, d = problem.a, problem.c, problem.d
+    a, d = problem.a, problem.d
     (m, n, batch), vector = d.shape, d.vector
     copies_us = slicing.copying_us(a, EITHER_MAJOR, device)
     copies_us += slicing.copying_us(problem.b, EITHER_MAJOR, device)
@@ -99,11 +102,11 @@ def _facts_of(
         copies_us += d.distinct_bytes / _ELEMENT_STORES * min(128 / k, 1)
     if is_thin(min(m, n), k):
         copies_us += 1 + 0.35 * memory_us
+    read = sum([c.itemsize for c in problem.addends if c.strides[0] and c.strides[1]])
+    written = sum([x.itemsize for name, x in operands if is_further_result(name)])
     return Facts(
         device.sms, k, m * n * batch, memory_us, copies_us,
-        d.itemsize, c.itemsize if c and c.strides[0] and c.strides[1] else 0,
-        activation is not None and ACTIVATIONS[activation].smooth,
-        unaligned,
+        d.itemsize, read + written, smooth, unaligned, read,
     )  # fmt: skip
 
 
@@ -134,7 +137,7 @@ def count(
         bare, dear: how far a tile's stores, and its epilogue's other work, stop the tensor cores.
         beside: the blocks that fit an SM.
     """
-    sms, k, elements, memory_us, _, out_bytes, addend_bytes, _, _ = facts
+    sms, k, elements, memory_us, _, out_bytes, addend_bytes, *_ = facts
     rows, absent, straddling, sharers = shared
     rows_2, absent_2, straddling_2, sharers_2 = other
     parts, both, blocks = split * slices, rows + rows_2, sharers * sharers_2 * split

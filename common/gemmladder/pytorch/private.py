@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -49,6 +50,8 @@ scaled_mm = torch._scaled_mm  # another
 sm_carve_out = torch._C._get_sm_carveout_experimental  # the SMs that products leave free, or None
 unregister: Callable[[torch.library.Library], None] = torch.library.Library._destroy
 decompositions = decomposition_table  # operators, as functions of simpler ones
+# with_graph_of(wrap, fn): torch.compile reads `fn` into a graph, and runs wrap(graph) in its place.
+with_graph_of: Callable[..., Any] = dynamo_bypassing_wrapper
 TRACED_TYPES = (FakeTensor, FunctionalTensor)  # they stand for ordinary tensors
 has_names = getattr(torch.Tensor, "has_names", lambda tensor: False)  # torch 2.13 has no names
 

@@ -105,6 +105,11 @@ def pose(
     return Problem(operands, formula, precision=precision, batch_invariant=batch_invariant)
 
 
+def with_input(problem: Problem) -> Problem:
+    """The same product, with the activation's input as a second result."""
+    return problem._replace(operands={**problem.operands, "d2": problem.d}, results=("d", "d2"))
+
+
 def _result_dtype(
     a: Tensor, b: Tensor, c: Tensor | None, wanted: torch.dtype | None
 ) -> torch.dtype:

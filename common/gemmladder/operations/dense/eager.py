@@ -1,12 +1,12 @@
 """The launch itself: one flat key to find what was prepared, and one foreign call."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gemmladder.operations import arguments
+from gemmladder.operations import arguments, launching
 from gemmladder.operations.arguments import Options, is_lazy, written_out
 from gemmladder.operations.dense import checks
 from gemmladder.planning import planner
@@ -72,6 +72,21 @@ def product(
     if call.execution:
         call.execution.run((pa, pb, pc, pd), (out,), alpha, beta, private.current_stream(call.gpu))
     return out
+
+
+def product_and_input(
+    a: Tensor, b: Tensor, c: Tensor | None, formula: Formula, options: Options
+) -> tuple[Tensor, Tensor]:
+    """`product`, and as a second result the activation's input, which its derivative needs."""
+
+    def pose(it: Mapping[str, Any]) -> tuple[Problem, tuple[int, ...]]:
+        outline = work_out(it["a"], it["b"], it["c"], formula, options, None)
+        return checks.with_input(outline.posed), outline.shape
+
+    alpha, beta, activation = formula
+    tensors, key = {"a": a, "b": b, "c": c, "d": None, "d2": None}, (activation, beta == 0, options)
+    result, inner = launching.launch(tensors, pose, key, options.kernel, (alpha, beta))
+    return result, inner
 
 
 def work_out(

@@ -22,8 +22,18 @@ from gemmladder.operations import arguments
 from gemmladder.operations.arguments import Options
 from gemmladder.operations.dense import checks, eager, gradients, op
 from gemmladder.planning.problem import Formula
-from gemmladder.pytorch.modes import autocast, is_eager, needs_gradient, refuse_forward_mode
-from gemmladder.pytorch.private import are_func_transforms_active, is_any_autocast_enabled
+from gemmladder.pytorch.modes import (
+    PLAIN_TYPES,
+    autocast,
+    is_eager,
+    needs_gradient,
+    refuse_forward_mode,
+)
+from gemmladder.pytorch.private import (
+    are_func_transforms_active,
+    is_any_autocast_enabled,
+    is_jit_tracing,
+)
 
 
 def product(a: Tensor, b: Tensor, c: Tensor | None, formula: Formula, options: Options) -> Tensor:
@@ -52,7 +62,7 @@ def product_into(
         eager.product(a, b, c, formula, options, out)
         torch.autograd.graph.increment_version(out)  # so that autograd notices the overwrite
         return out
-    return out.copy_(_route(a, b, c, formula, options._replace(out_dtype=out.dtype)))
+    return out.copy_(route(a, b, c, formula, options._replace(out_dtype=out.dtype)))
 
 
 def linear(
@@ -77,12 +87,28 @@ def _cast_and_route(
     arguments.check_flag("batch_invariant", options.batch_invariant)
     a, b, c = autocast(a, b, c)
     if activation and (needs_gradient(a, b, c) or are_func_transforms_active()):
-        # The activation's derivative needs its input, which a fused kernel never stores.
-        return ACTIVATIONS[activation].forward(_route(a, b, c, Formula(alpha, beta), options))
-    return _route(a, b, c, formula, options)
+        if not _has_ordinary_gradients(a, b, c):
+            return ACTIVATIONS[activation].forward(route(a, b, c, Formula(alpha, beta), options))
+        if ACTIVATIONS[activation].needs_input:
+            results: tuple[Tensor, Tensor] = (
+                _ActivatedProduct.apply(a, b, c, formula, options)
+                if is_eager(a, b, c)
+                else op.gemm_and_input(a, b, c, *formula, *op.spelled(options))
+            )
+            return results[0]
+    return route(a, b, c, formula, options)
 
 
-def _route(a: Tensor, b: Tensor, c: Tensor | None, formula: Formula, options: Options) -> Tensor:
+def _has_ordinary_gradients(*tensors: Tensor | None) -> bool:
+    """`torch.func`, subclasses and stored programs get the one operator that they all know."""
+    refuse_forward_mode()
+    plain = all(x is None or type(x) in PLAIN_TYPES for x in tensors)
+    stored = torch.compiler.is_exporting() if torch.compiler.is_compiling() else is_jit_tracing()
+    return plain and not stored and not are_func_transforms_active()
+
+
+def route(a: Tensor, b: Tensor, c: Tensor | None, formula: Formula, options: Options) -> Tensor:
+    """`product` without autocast."""
     run: Any
     if is_eager(a, b, c):
         run = _EagerProduct.apply if needs_gradient(a, b, c) else eager.product
@@ -97,12 +123,27 @@ class _EagerProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         result = eager.product(*inputs)
-        gradients.remember(ctx, *inputs)
+        gradients.remember(ctx, *inputs, result)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients.differentiate(_route, ctx, grad)
+        return gradients.differentiate(route, ctx, grad)
+
+
+class _ActivatedProduct(torch.autograd.Function):
+    """The activation's input is a result too, so that a second derivative can pass through it."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        results = eager.product_and_input(*inputs)
+        gradients.remember(ctx, *inputs, *results)
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return gradients.differentiate(route, ctx, *grads)
 
 
 class _TransformedProduct(torch.autograd.Function):
@@ -114,4 +155,4 @@ class _TransformedProduct(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        gradients.remember(ctx, *inputs)
+        gradients.remember(ctx, *inputs, output)

@@ -7,11 +7,22 @@ from torch import Tensor
 
 from gemmladder.errors import ArgumentError
 from gemmladder.fusion.expression import Expression, operand_name, result_name
+from gemmladder.fusion.function import Function
 from gemmladder.operations.arguments import broadcasts, check_tensors, matrix_of
 from gemmladder.operations.dense import checks as dense
 from gemmladder.planning.problem import Formula, Problem
 
 MAX_OPERANDS = 8
+
+
+def named(operands: Sequence[Tensor]) -> dict[str, Tensor]:
+    """What errors call them."""
+    return {f"operand {number}": x for number, x in enumerate(operands, start=1)}
+
+
+def check_results(function: Function) -> None:
+    if (count := len(function.graph.results)) > 2:
+        raise ArgumentError(f"fn may return one tensor or two, not {count}")
 
 
 def result_of(
@@ -24,8 +35,7 @@ def result_of(
             f"fused_gemm takes at most {MAX_OPERANDS} tensor operands, not {len(operands)}: "
             "combine some of them first"
         )
-    for number, x in enumerate(operands, start=1):
-        name = f"operand {number}"
+    for name, x in named(operands).items():
         check_tensors({name: x}, {})
         if x.dtype not in (a.dtype, torch.float32):
             raise ArgumentError(

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gemmladder.fusion.expression import Expression, operand_name, result_name
-from gemmladder.operations import launching
+from gemmladder.operations import arguments, launching
 from gemmladder.operations.arguments import Options
 from gemmladder.operations.fused import checks
 from gemmladder.planning.problem import Problem
 
 _USUAL = Options()
-_OPERANDS = [operand_name(number) for number in range(1, checks.MAX_OPERANDS + 1)]
 
 
 def product(
@@ -19,7 +18,7 @@ def product(
     options: Options = _USUAL, outs: Sequence[Tensor | None] = (),
 ) -> list[Tensor]:  # fmt: skip
     """Every result of `expression`, without autograd or autocast. Some may be given as `outs`."""
-    names = _OPERANDS[: len(operands)]
+    names = [operand_name(number) for number in range(1, len(operands) + 1)]
     tensors: dict[str, Tensor | None] = {"a": a, "b": b, **dict(zip(names, operands, strict=True))}
     for index in range(len(expression.results)):
         tensors[result_name(index)] = outs[index] if index < len(outs) else None
@@ -27,6 +26,8 @@ def product(
     def pose(it: launching.Tensors) -> tuple[Problem, tuple[int, ...]]:
         a, b, *rest = (x for name in ("a", "b", *names) if (x := it[name]) is not None)
         rounding = options.precision, options.batch_invariant
-        return checks.pose(a, b, rest, expression, options.out_dtype, outs, *rounding)
+        posed = checks.pose(a, b, rest, expression, options.out_dtype, outs, *rounding)
+        arguments.common_gpu(a=a, b=b, **checks.named(rest))
+        return posed
 
     return launching.launch(tensors, pose, (expression, options), options.kernel)

@@ -48,7 +48,7 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
             waves > 1 and tile_n < 160 and not ends_matter
         ):
             continue
-        stages = count_stages(shape, facts.addend_bytes, facts.out_bytes)
+        stages = count_stages(shape, min(facts.input_bytes, budget.STAGED_BYTES), facts.out_bytes)
         bare = 0 if lone else 1 if facts.addend_bytes or facts.out_bytes == 4 else 0.2
         pairs = "CLUSTER" not in tile and rows > 1 and device.resident_clusters(2)
         for cluster in (1,) if not pairs else (1, 2) if rows % 2 or ends_matter else (2,):

@@ -1,0 +1,415 @@
+"""`fused_gemm` as a user calls it. Most tests run on the CPU, with torch in the kernels' place."""
+
+import functools
+import io
+import math
+import types
+
+import pytest
+import stand_ins
+import torch
+from on_gpu import capture, integers, operands
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import gemmladder
+from gemmladder import ArgumentError, fused_gemm
+from gemmladder.activations import ACTIVATIONS
+from gemmladder.fusion import recall
+
+M, N, K = 24, 40, 16
+SLOPE = 0.5  # a global that a test changes
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    return stand_ins.emulate_gpu(monkeypatch)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request):
+    if request.param == "cpu":
+        request.getfixturevalue("launched")
+    return request.param
+
+
+@pytest.fixture
+def traces(monkeypatch, launched):
+    """A list that gains an item at each trace."""
+    calls, trace = [], recall.trace
+    monkeypatch.setattr(recall, "_traced", {})
+    monkeypatch.setattr(recall, "trace", lambda *it: calls.append(it) or trace(*it))
+    return calls
+
+
+@pytest.fixture
+def compiler():
+    torch.compiler.reset()
+    return functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+
+
+def residual(acc, bias, skip):
+    return F.leaky_relu(acc + bias, 0.25) + skip
+
+
+def inputs(where="cpu", gradients=False, dtype=torch.bfloat16, m=M):
+    options = {"device": where, "dtype": dtype}
+    found = *operands(m, N, K, **options), integers(N, **options), integers(m, N, **options)
+    return [x.requires_grad_(gradients) for x in found]
+
+
+def fused(fn):
+    return lambda a, b, *others: fused_gemm(a, b, fn, *others)
+
+
+def unfused(fn):
+    def run(a, b, *others):
+        results = fn(a.double() @ b.double(), *(x.double() for x in others))
+        single = isinstance(results, torch.Tensor)
+        return results.to(a.dtype) if single else tuple(x.to(a.dtype) for x in results)
+
+    return run
+
+
+def with_gradients(run, tensors):
+    results = run(*tensors)
+    results = results if isinstance(results, tuple) else (results,)
+    weights = [integers(*x.shape, dtype=x.dtype, device=x.device, seed=7) for x in results]
+    return *results, *torch.autograd.grad(results, tensors, weights, materialize_grads=True)
+
+
+def assert_equal(ours, expected):
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+
+def assert_right(fn, *tensors):
+    assert_equal(fused(fn)(*tensors), unfused(fn)(*tensors))
+
+
+class TestResults:
+    def test_a_bias_an_activation_and_a_residual(self, where):
+        assert_right(residual, *inputs(where))
+
+    def test_two_results_in_fp32_and_numbers_as_operands(self, launched):
+        a, b, bias, _ = inputs()
+        results = fused_gemm(
+            a, b, lambda acc, x, c, n: (acc * x + c, acc**n), 0.5, bias, 2, out_dtype=torch.float32
+        )
+        acc = a.float() @ b.float()
+        assert_equal(results, (acc / 2 + bias, acc**2))
+        assert len(launched) == 1
+
+    @pytest.mark.parametrize("shape", [(), (1,), (N,), (M, 1), (M, N), (3, 1, N), (3, M, N)])
+    def test_an_operand_broadcasts(self, launched, shape):
+        x = integers(*shape, dtype=torch.float32, device="cpu") + 2**-12  # which bf16 would lose
+        assert_right(
+            lambda acc, x: (x - x.round()) * 4096 + acc, *operands(M, N, K, 3, device="cpu"), x
+        )
+
+    @pytest.mark.parametrize("mnk", [(0, N, K), (M, 0, K), (M, N, 0), (1, 1, 1), (5, 7, 3)])
+    def test_empty_and_odd_sizes(self, launched, mnk):
+        a, b = operands(*mnk, device="cpu")
+        assert_right(lambda acc, x: (acc + x, acc - x), a, b, integers(*mnk[:2], device="cpu"))
+
+    def test_a_result_may_ignore_the_product_or_an_operand(self, launched):
+        a, b, bias, skip = inputs()
+        first, second = fused_gemm(a, b, lambda acc, x, y: (y, torch.tensor(3.0)), bias, skip)
+        assert_equal((first, second), (skip, torch.full_like(skip, 3)))
+        assert first.data_ptr() != skip.data_ptr()
+
+    def test_changes_in_place_touch_no_operand(self, launched):
+        def fn(acc, bias, skip):
+            alias = skip.detach()
+            skip += acc
+            return F.relu(alias, inplace=True).mul_(bias).masked_fill_(acc < 0, 1)
+
+        tensors = inputs()
+        assert_right(fn, *tensors)
+        assert_equal(tensors, inputs())
+
+    def test_a_cast_inside_fn_rounds(self, launched):
+        a, b, *_ = inputs(dtype=torch.float32)
+        assert_right(lambda acc: ((acc + 2**-10).bfloat16() + 300).float(), a, b)
+
+
+class TestTheCache:
+    def test_a_warm_call_does_not_trace(self, traces):
+        config, activation = types.SimpleNamespace(scale=2.0), nn.LeakyReLU(0.5)
+        for m in (M, M, 2 * M):
+            a, b, bias, _ = inputs(m=m)
+            assert_right(lambda acc, x: activation(acc * config.scale + x) * math.pi**0, a, b, bias)
+        assert len(traces) == 1
+
+    def test_a_new_scalar_is_traced_but_not_compiled(self, traces, launched):
+        for scale in (2.0, 0.5, -3.0):
+            assert_right(lambda acc: acc * scale, *inputs()[:2])  # noqa: B023
+        assert len(traces) == 3 and len(set(launched)) == 1
+
+    def test_nothing_that_fn_reads_goes_stale(self, traces, monkeypatch):
+        class Scaler(nn.Module):
+            factor = 1.0
+
+            def forward(self, x):
+                return x * self.factor
+
+        class Slotted:
+            __slots__ = ("value",)
+
+        def inner(x, shift=0.0, *, more=0.0):
+            return x + shift + more + sum(x * it for it in listed)
+
+        module, slotted, table, listed, sign = Scaler(), Slotted(), {"x": 1.0}, [1.0], 0.0
+        activation, slotted.value, tensor = nn.LeakyReLU(0.5), 1.0, torch.empty(2)
+
+        def fn(acc):
+            x = activation(module(inner(acc))) * SLOPE + table.get("x") + slotted.value
+            return x + acc.new_ones(()).copysign(sign) + tensor.shape[0]
+
+        def flip():
+            nonlocal sign
+            sign = -0.0
+
+        changes = [
+            lambda: monkeypatch.setitem(globals(), "SLOPE", 2.0),
+            lambda: setattr(inner, "__defaults__", (1.0,)),
+            lambda: inner.__kwdefaults__.update(more=2.0),
+            lambda: setattr(Scaler, "factor", 2.0),
+            lambda: setattr(activation, "negative_slope", 0.25),
+            lambda: setattr(slotted, "value", 3.0),
+            lambda: table.update(x=5.0),
+            lambda: listed.append(2.0),
+            lambda: tensor.resize_(4),
+            flip,
+            lambda: module.register_forward_hook(lambda module, inputs, output: -output),
+        ]
+        for count, change in enumerate([lambda: None, *changes], start=1):
+            change()
+            assert_right(fn, *inputs()[:2])
+            assert len(traces) == count
+
+    def test_what_cannot_be_watched_is_traced_every_time(self, traces):
+        config = types.SimpleNamespace(scale=1.0)
+        for config.scale in (1.0, 1.0, 2.0):
+            assert_right(lambda acc: acc * vars(config)["scale"], *inputs()[:2])
+        assert len(traces) == 3
+
+    def test_a_function_may_count_its_calls_but_not_use_the_count(self, traces):
+        calls, (a, b, *_) = [], inputs()
+        counts = []
+        for _ in range(2):
+            fused_gemm(a, b, lambda acc: calls.append(1) or acc + 1)
+            counts.append(len(calls))
+        assert counts[0] == counts[1]
+        with pytest.raises(ArgumentError, match="from one call to the next"):
+            fused_gemm(a, b, lambda acc: calls.append(1) or acc + len(calls))
+
+
+CAPTURED = torch.ones(N)
+REFUSED = {
+    "sum, which is not element-wise": lambda acc: acc / acc.sum(-1, keepdim=True),
+    "softmax, which is not element-wise": lambda acc: acc.softmax(-1),
+    "layer_norm, which is not element-wise": lambda acc: F.layer_norm(acc, (3,)),
+    "flip, which is not": lambda acc: acc.flip(0),
+    "permute, which is not": lambda acc: acc.T,
+    "cat, which is not": lambda acc: torch.cat([acc, acc]),
+    "lgamma, which fused_gemm does not support": torch.lgamma,
+    "random numbers": lambda acc: F.dropout(acc, 0.5),
+    "rand_like, but random numbers": lambda acc: acc + torch.rand_like(acc),
+    "branches .* torch.where": lambda acc: acc if acc > 0 else -acc,
+    r"reads it \(item\)": lambda acc: acc * acc.item(),
+    "indexes": lambda acc: acc[:, :64],
+    "reads a tensor's shape": lambda acc: acc / acc.shape[-1],
+    r"captured tensor, of shape \(40,\).* operand": lambda acc: acc + CAPTURED,
+    "captured tensor": lambda acc: acc * CAPTURED[0].item(),
+    "torch.int32": lambda acc: acc.int(),
+    "torch.float64": lambda acc: acc.double(),
+    "one tensor or two": lambda acc: (acc, acc, acc),
+    "must return a tensor": lambda acc: 1.0,
+    "must be a function": "relu",
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_a_function_that_cannot_be_fused_is_refused_with_the_reason(launched, message):
+    with pytest.raises(ArgumentError, match=message):
+        fused_gemm(*inputs()[:2], REFUSED[message])
+    assert not launched
+
+
+@pytest.mark.parametrize(
+    ("others", "message"),
+    [
+        ([torch.ones(M)], r"operand 1 is \(24,\), which does not broadcast"),
+        ([torch.ones(2, M, N)], "does not broadcast"),
+        ([torch.ones(N), torch.ones(N).half()], "operand 2 must be float32 or the input type"),
+        ([torch.ones(N).bool()], "convert it"),
+        ([None], "must be a torch.Tensor or a Python number"),
+        ([torch.ones(N)] * 9, "at most 8"),
+        ([torch.ones(M, N).to_sparse()], "sparse"),
+    ],
+)
+def test_bad_operands(launched, others, message):
+    with pytest.raises(ArgumentError, match=message):
+        fused_gemm(*inputs()[:2], lambda acc, *others: acc, *others)
+    assert not launched
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+class TestGradients:
+    def test_take_one_stored_slope_and_no_further_product(self, where):
+        tensors = inputs(where, gradients=True)
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            ours = with_gradients(fused(residual), tensors)
+        assert_equal(ours, with_gradients(unfused(residual), tensors))
+        assert [x.shape for x in saved] == [(M, K), (K, N), (N,), (M, N)]
+
+    @pytest.mark.parametrize(
+        "fn",
+        [
+            lambda acc, x, y: acc * x * 2 - y * y,
+            lambda acc, x, y: (acc * acc * x, acc * y * y + x * acc),  # more slopes than are stored
+            lambda acc, x, y: acc.clamp(-2, 2) + torch.maximum(x, y) + F.hardtanh(acc),  # at kinks
+            lambda acc, x, y: acc + ((acc / 4).round() - acc).detach() * x,
+            lambda acc, x, y: StraightThrough.apply(acc / 4) * y,
+            lambda acc, x, y: x * y,
+        ],
+    )
+    def test_are_torchs(self, launched, fn):
+        tensors = inputs(gradients=True, dtype=torch.float32)
+        assert_equal(with_gradients(fused(fn), tensors), with_gradients(unfused(fn), tensors))
+
+    def test_first_and_second_derivatives_by_finite_differences(self, monkeypatch):
+        stand_ins.replace_product(monkeypatch)
+        shapes = (2, 3, 2), (2, 4), (4,), (3, 1)
+        generator = torch.Generator().manual_seed(0)
+        tensors = [torch.randn(it, generator=generator).double().requires_grad_() for it in shapes]
+        run = fused(lambda acc, x, y: (F.silu(acc + x) * y, acc.exp()))
+        assert torch.autograd.gradcheck(run, tensors, fast_mode=True)
+        assert torch.autograd.gradgradcheck(run, tensors, fast_mode=True)
+
+    def test_what_has_no_derivative_here_is_refused_only_when_that_is_needed(self, launched):
+        a, b, *_ = inputs(gradients=True)
+        result = fused_gemm(a, b, lambda acc: StraightThrough.apply(acc) * acc)
+        with pytest.raises(ArgumentError, match="no second derivative"):
+            torch.autograd.grad(result.sum(), a, create_graph=True)
+        with pytest.raises(ArgumentError, match="cannot be fused"):
+            fused_gemm(a, b, lambda acc: acc.relu().mul_(2))
+        with torch.inference_mode():
+            assert_right(lambda acc: acc.relu().mul_(2), a, b)
+
+    def test_under_checkpointing_and_torch_func(self, launched):
+        tensors = inputs(gradients=True, dtype=torch.float32)
+        expected = with_gradients(unfused(residual), tensors)
+        again = functools.partial(checkpoint, fused(residual), use_reentrant=False)
+        assert_equal(with_gradients(again, tensors), expected)
+
+        def per_row(run):
+            grad = torch.func.grad(lambda *x: run(residual)(*x).sum(), (1, 2))
+            a, b, bias, skip = tensors
+            return torch.vmap(grad, (0, None, None, 0))(a[:, None], b, bias, skip)
+
+        assert_equal(per_row(fused), per_row(unfused))
+
+    @pytest.mark.parametrize("activation", ACTIVATIONS)
+    @pytest.mark.parametrize("compiled", [False, True])
+    def test_a_built_in_activation_is_fused_in_training(
+        self, launched, compiler, activation, compiled
+    ):
+        a, b, bias, _ = inputs(gradients=True, dtype=torch.float32)
+
+        def ours(a, b, bias):
+            return gemmladder.linear(a, b.T, bias, activation=activation)
+
+        found = with_gradients(compiler(ours) if compiled else ours, (a, b, bias))
+        stock = unfused(lambda acc, x: ACTIVATIONS[activation].forward(acc + x))
+        torch.testing.assert_close(found, with_gradients(stock, (a, b, bias)))
+        forward, *backward = launched
+        assert forward.activation == activation and len(backward) == 2
+        assert ("d2" in [slot.name for slot in forward.slots]) == (activation != "relu")
+
+
+class TestWithTorch:
+    def test_autocast_casts_the_factors_and_narrows_no_operand(self, where):
+        a, b, bias, skip = inputs(where, dtype=torch.float32)
+
+        def fn(acc, bias, skip):
+            return acc + (bias - bias.round()) * 4096 + skip
+
+        with torch.autocast(where, torch.bfloat16):
+            result = fused_gemm(a, b, fn, bias + 2**-12, skip.half())
+        assert_equal(result, (a @ b + 1 + skip).bfloat16())
+
+    @pytest.mark.parametrize("dynamic", [False, True])
+    def test_compiled_with_gradients(self, where, compiler, dynamic):
+        backend = "inductor" if where == "cuda" else "aot_eager"
+        run = compiler(lambda *x: fused(residual)(*x) * 2, dynamic=dynamic, backend=backend)
+        for m in (M, 32)[: 1 + dynamic]:
+            tensors = inputs(where, gradients=True, m=m)
+            expected = with_gradients(lambda *x: unfused(residual)(*x) * 2, tensors)
+            assert_equal(with_gradients(run, tensors), expected)
+
+    @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+    def test_a_compiled_closure_is_not_stale(self, launched, compiler, backend):
+        class Layer(nn.Module):
+            def forward(self, a, b, shift):
+                return fused_gemm(a, b, lambda acc, x: (acc * self.scale + x, acc > shift), 2.0)
+
+        layer, (a, b, *_) = Layer(), inputs()
+        run = compiler(layer, backend=backend)
+        for layer.scale, shift in ((2.0, 1), (0.5, 2), (-1.0, 3)):
+            assert_equal(run(a, b, shift), layer(a, b, shift))
+
+    def test_a_compiled_function_keeps_its_own_backward_pass(self, launched, compiler):
+        def fn(acc, x, y):
+            return StraightThrough.apply(acc / 4) * x + (acc * y).detach()
+
+        tensors = inputs(gradients=True, dtype=torch.float32)
+        ours = with_gradients(compiler(fused(fn)), tensors)
+        assert_equal(ours, with_gradients(unfused(fn), tensors))
+
+    @pytest.mark.parametrize("message", [next(iter(REFUSED)), "captured tensor, of"])
+    def test_the_compiler_passes_an_error_on(self, launched, compiler, message):
+        fn = REFUSED.get(message, lambda acc: acc + CAPTURED)
+        with pytest.raises(Exception, match=message):
+            compiler(fused(fn))(*inputs()[:2])
+
+    @pytest.mark.parametrize("strict", [False, True])
+    def test_an_exported_program_is_stored_whole(self, launched, strict):
+        class Layer(nn.Module):
+            def forward(self, *tensors):
+                return fused(residual)(*tensors)
+
+        file = io.BytesIO()
+        torch.export.save(torch.export.export(Layer(), tuple(inputs()), strict=strict), file)
+        run, tensors = torch.export.load(file).module(), inputs(gradients=True)
+        assert_equal(with_gradients(run, tensors), with_gradients(unfused(residual), tensors))
+
+    def test_meta_tensors_and_counting_flops(self):
+        with FlopCounterMode(display=False) as counter:
+            result = fused(residual)(*(x.to("meta") for x in inputs()))
+        assert result.shape == (M, N) and counter.get_total_flops() == 2 * M * N * K
+
+    @pytest.mark.gpu
+    def test_a_cuda_graph_may_hold_the_first_call(self):
+        a, b, bias, skip = inputs("cuda")
+
+        def fn(acc, bias, skip):
+            return F.leaky_relu(acc + bias, 0.125) + skip
+
+        graph, result = capture(lambda: fused(fn)(a, b, bias, skip))
+        for x in (a, bias, skip):
+            x.neg_()
+        graph.replay()
+        assert_equal(result, unfused(fn)(a, b, bias, skip))
