@@ -24,13 +24,13 @@ def draw(trace: Trace) -> Canvas:
     canvas = Canvas(
         "One WGMMA fills two accumulators, and only their gated product is stored",
         f"{trace.caption} A stage holds {lesson.TILE_N} rows of each weight. The dark elements",
-        "belong to one thread, so it combines them without leaving its registers.",
+        "are all one thread's.",
     )
     _accumulators(canvas, lesson.PIECES, lesson.TILE_N)
     canvas.heading(
         "The epilogue runs during the next tile",
-        f"A finished tile has {lesson.PIECES} pieces. {lesson.PARKED} of them are parked in spare",
-        "registers, so that the accumulators are free again. Time runs to the right.",
+        f"Spare registers take {lesson.PARKED} of a tile's {lesson.PIECES} pieces, which frees the",
+        "accumulators. Time runs to the right.",
     )
     _timeline(canvas, lesson.PIECES, lesson.PARKED)
     return canvas
