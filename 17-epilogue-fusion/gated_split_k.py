@@ -139,8 +139,9 @@ def launch(
 ) -> None:  # fmt: skip
     inputs, d = lesson_14.describe(mA, mB, mD)
     up_weight = make_tma(inputs.b.atom.op, mUpWeight, (TILE_N, TILE_K, STAGES))
+    store = cpasync.CopyBulkTensorTileS2GOp()
     kept = () if cutlass.const_expr(mGate is None) else (mGate, mUp)
-    results = d, *(make_tma(d.atom.op, transposed(mX), (16, TILE_M)) for mX in kept)
+    results = d, *(make_tma(store, transposed(mX), (16, TILE_M)) for mX in kept)
     tiled_mma = make_wgmma(mB, mA, TILE_M, warpgroups=TILE_N // 64)
     kernel(inputs, up_weight, results, tiled_mma, epilogue, split).launch(
         grid=[cute.size(lesson_14.count_tiles(mD.shape)) * 2 * split],

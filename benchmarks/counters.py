@@ -51,6 +51,7 @@ BEYOND_DEFAULTS: tuple[tuple[str, Case, Constants], ...] = (
     ("13-persistent", DECODE, {"CLUSTER": 1}),
     ("13-persistent", RAGGED, {}),
     ("14-split-k", replace(DECODE, addend="full", out_dtype="float32"), {}),
+    ("17-epilogue-fusion", own_case(catalog.source("17")), {"MAX_PARKED": 0}),
     ("18-fp8", own_case(catalog.source("18-fp8")), {"PROMOTE": False}),
 )
 

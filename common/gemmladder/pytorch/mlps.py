@@ -93,7 +93,8 @@ def _weights_for(x: Any, module: nn.Module, fusion: Fusion) -> tuple[Tensor, Ten
     """None if this call needs the stock forward. Hooks and adapters may be added at any time."""
     for name, (part, kind) in fusion.parts.items():
         now = getattr(module, name)
-        if type(now) is not kind or (now != part if kind in (int, float, str) else now is not part):
+        same = now == part if isinstance(part, (int, float, str)) else now is part
+        if kind is not now.__class__ or not same:
             return None
         if name in fusion.recipe.layers and (private.has_hooks(now) or "forward" in vars(now)):
             return None
@@ -111,7 +112,7 @@ def _weights_for(x: Any, module: nn.Module, fusion: Fusion) -> tuple[Tensor, Ten
 
 
 @functools.cache
-def _fused_class(stock: type[nn.Module]) -> type[nn.Module]:
+def _fused_class(stock: Any) -> Any:
     """It keeps the stock class's name, by which some libraries find the modules to wrap."""
     if issubclass(stock, FusedMlp):
         return stock

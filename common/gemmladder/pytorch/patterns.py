@@ -32,7 +32,7 @@ class Recipe(NamedTuple):
 
 def looks_gated(module: nn.Module) -> bool:
     """Whether its layers have the sizes of a gated MLP's. Nothing else is worth tracing."""
-    sizes = [
+    sizes: list[tuple[Any, Any]] = [
         (child.in_features, child.out_features)
         for child in module.children()
         if hasattr(child, "in_features") and hasattr(child, "out_features")

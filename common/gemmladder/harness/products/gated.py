@@ -15,7 +15,7 @@ from gemmladder.activations import ACTIVATIONS
 from gemmladder.catalog import Constants
 from gemmladder.errors import ArgumentError
 from gemmladder.harness import reference
-from gemmladder.harness.cases import Case, Draw, Operands
+from gemmladder.harness.cases import Case, Draw, Operands, torch_dtype
 from gemmladder.operations.dense import checks as dense
 from gemmladder.operations.fused import checks as fused
 from gemmladder.operations.gated import checks, eager, epilogues
@@ -47,7 +47,7 @@ class GatedCase(Case):
     @property
     def moved_bytes(self) -> int:
         m, n, k, results = self.m, self.n, self.k, 3 if self.training else 1
-        return getattr(torch, self.dtype).itemsize * (m * k + 2 * n * k + results * m * n)
+        return torch_dtype(self.dtype).itemsize * (m * k + 2 * n * k + results * m * n)
 
     def operands(self, draw: Draw) -> "GatedOperands":
         if self.addend or self.batch is not None or self.out_dtype not in (None, self.dtype):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 import gemmladder
-from gemmladder.harness.cases import Case, Draw, Operands, plain
+from gemmladder.harness.cases import Case, Draw, Operands, plain, torch_dtype
 from gemmladder.harness.products.gated import GatedCase, compiled
 from gemmladder.harness.reference import WrongResult
 from gemmladder.operations.gated.gate import gate
@@ -38,7 +38,7 @@ class MlpCase(Case):
     @property
     def moved_bytes(self) -> int:
         """x, y, the three weights, and the gradient of each."""
-        return int(getattr(torch, self.dtype).itemsize) * 2 * (2 * self.m + 3 * self.n) * self.k
+        return torch_dtype(self.dtype).itemsize * 2 * (2 * self.m + 3 * self.n) * self.k
 
     def operands(self, draw: Draw) -> "MlpOperands":
         m, n, k = self.m, self.n, self.k
@@ -48,11 +48,12 @@ class MlpCase(Case):
         return MlpOperands(self, x, gate, None, up=up, down=down, grad=grad)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MlpOperands(Operands):
     """`a` is x and `b` the gate's weight. Each weight is a parameter of its own, as in Llama."""
 
     case: MlpCase
+    _: KW_ONLY
     up: Tensor
     down: Tensor
     grad: Tensor
