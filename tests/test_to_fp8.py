@@ -257,3 +257,12 @@ def test_a_layer_is_quantize_and_then_scaled_gemm_at_any_size(device, block):
     with FlopCounterMode(display=False) as counter:
         assert torch.equal(layer(x), right)
     assert counter.get_total_flops() == 2 * 9 * 77 * 131
+
+
+def test_a_new_layer_is_a_converted_one_and_cannot_be_trained():
+    torch.manual_seed(0)
+    layer = Fp8Linear(272, 400, bias=False, block=(1, 128))
+    torch.manual_seed(0)
+    assert_same_state(layer, to_fp8(nn.Linear(272, 400, bias=False), block=(128, 128)))
+    with pytest.raises(ArgumentError, match="has no gradient"):
+        layer.requires_grad_()(inputs(2)).sum().backward()

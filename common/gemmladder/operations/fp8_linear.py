@@ -42,10 +42,11 @@ def fp8_linear(
     if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
         arguments.check_tensors({"the input": x}, {})
     dtype = modes.cast_type(x)
-    if modes.is_eager(x, weight, scales, bias) and not modes.needs_gradient(x, bias):
-        return _compute(x, weight, scales, bias, block, activation, dtype)
+    tensors = x, weight, scales, bias
+    if modes.is_eager(*tensors) and not modes.needs_gradient(*tensors):
+        return _compute(*tensors, block, activation, dtype)
     modes.refuse_forward_mode()
-    result: Tensor = _operator(x, weight, scales, bias, checks.SPELLINGS[block], activation, dtype)
+    result: Tensor = _operator(*tensors, checks.SPELLINGS[block], activation, dtype)
     return result
 
 

@@ -12,7 +12,7 @@ from gemmladder.operations.fp8_linear import fp8_linear, imitate
 from gemmladder.operations.quantize import checks, reference
 from gemmladder.operations.quantize.op import quantize
 from gemmladder.planning.quantization import Block
-from gemmladder.pytorch import modes, survey
+from gemmladder.pytorch import mlps, modes, survey
 from gemmladder.pytorch.layers import Linear, Model
 from gemmladder.runtime import gpu
 
@@ -34,6 +34,14 @@ class Fp8Linear(nn.Module):
     weight_scale_inv: Tensor  # whatever its name suggests, it multiplies
     bias: Tensor | None
     activation: str | None = None
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True,
+        device: Any = None, dtype: torch.dtype | None = None, *, block: Block = "row",
+    ) -> None:  # fmt: skip
+        """A new `nn.Linear`, converted. `dtype` is that of the bias."""
+        vars(self).update(vars(nn.Linear(in_features, out_features, bias, device, dtype)))
+        _convert([self], _weight_block(block))
 
     def forward(self, input: Tensor) -> Tensor:
         return fp8_linear(
@@ -79,12 +87,12 @@ class Fp8Linear(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """`pickle` can write an FP8 tensor but not read it back, so it too is given the bits."""
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         bits = {"weight": self.weight.detach().view(torch.uint8)}
         return state | {"_parameters": state["_parameters"] | bits}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         self.weight = nn.Parameter(self.weight.view(checks.VALUES), requires_grad=False)
 
     def extra_repr(self) -> str:
@@ -105,16 +113,17 @@ def to_fp8(
             input. Either pair names that last recipe.
         filter: is given each layer and its qualified name, and says whether to convert it.
     """
-    block = checks.block_of(block)
-    block = (128, 128) if block == (1, 128) else block
-    modules = survey.chosen_modules(model, filter)
+    block, modules = _weight_block(block), survey.chosen_modules(model, filter)
     left = _left(survey.modules_of(model), modules, block)
-    sharing = defaultdict(list)
+    sharing: dict[int, list[Any]] = defaultdict(list)
     for name, module in modules.items():
         if type(module) in _PLAIN and name not in left:
             sharing[id(module.weight)].append(module)
     for layers in sharing.values():
         _convert(layers, block)
+    for module in modules.values():
+        if any(isinstance(it, Fp8Linear) for it in module.children()):
+            mlps.unfuse(module)  # `gated_mlp` has no FP8 kernel
 
     concerns = survey.unreached(left.items())
     devices = {it[0].weight.device for it in sharing.values() if modes.is_on_gpu(it[0].weight)}
@@ -123,6 +132,11 @@ def to_fp8(
     if concerns:
         warnings.warn("gemmladder.to_fp8: " + " ".join(concerns), stacklevel=2)
     return model
+
+
+def _weight_block(block: object) -> Block:
+    named = checks.block_of(block)
+    return (128, 128) if named == (1, 128) else named
 
 
 def _left(
