@@ -10,7 +10,7 @@ from publishing.markdown import microseconds, ratio, table
 from publishing.results import NotMeasured, Results
 
 RUNS = (
-    "drawn", "bench", "cliffs", "ladder", "models", "llama_fp8",
+    "drawn", "bench", "cliffs", "ladder", "models", "llama_fp8", "experts",
     "planner_sweep", "experiments", "counters", "sanitize",
 )  # fmt: skip
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,7 @@ class GroupedCase(Case):
     form: str = "rows"
     skew: float = 0.5
     left_over: int = 0  # indices past the last group
+    training: bool = False  # whether the products that go into a gate are stored too
 
     def __post_init__(self) -> None:
         if self.form not in FORMS:
@@ -45,8 +47,8 @@ class GroupedCase(Case):
             raise ArgumentError(
                 f"groups must be at least 1, left_over 0 to {self.total}, and skew 0 to 10"
             )
-        if self.addend or self.activation or self.batch is not None:
-            raise ArgumentError("a grouped product has no addend, activation or batch")
+        if self.addend or self.batch is not None or (self.activation and self.form != "gated"):
+            raise ArgumentError("a grouped product has no addend or batch, and no lone activation")
 
     def __str__(self) -> str:
         kind = {"rows": "", "k": " along K", "gated": ", gated"}[self.form]
@@ -84,7 +86,8 @@ class GroupedCase(Case):
         batch = () if self.form == "k" else (self.groups,)
         a = draw.matrix((self.m, self.k), self.dtype, self.layout[0])
         b = draw.matrix((*batch, self.k, self.n), self.dtype, self.layout[1])
-        bounds = functional.pad(self.sizes, (1, 0)).cumsum(0, dtype=torch.int32).to(draw.device)
+        sizes = torch.empty(self.groups, device="meta") if draw.device == "meta" else self.sizes
+        bounds = functional.pad(sizes, (1, 0)).cumsum(0, dtype=torch.int32).to(draw.device)
         return GroupedOperands(self, a, b, None, offsets=bounds[1:].clone(), bounds=bounds)
 
     @classmethod
@@ -94,7 +97,7 @@ class GroupedCase(Case):
         cases: list[Case] = [
             cls(3 * m - 8, 2 * n - 8, 5 * k + 8, groups=5, skew=2.0, left_over=21),
             cls(70, n + 3, 17 * k, "float16", "rr", out_dtype="float32", groups=40),
-            cls(m + 9, n + 16, k + 8, groups=3, form="gated", left_over=5),
+            cls(m + 9, n + 16, k + 8, groups=3, form="gated", left_over=5, training=True),
             cls(m + 8, n + 8, 6 * k + 5, layout="cr", groups=6, form="k", skew=2.0, left_over=7),
         ]
         return cases[:2] if n < 128 or k > 64 else cases
@@ -108,13 +111,16 @@ class GroupedOperands(Operands):
 
     @property
     def activation(self) -> str | None:
-        return "silu" if self.case.form == "gated" else None
+        return self.case.activation or "silu" if self.case.form == "gated" else None
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        keep = self.case.training and self.case.form == "gated"
+        return self.a, self.b, self.offsets, self.out_dtype, self.activation, keep, self.out
 
     @property
     def problem(self) -> Problem:
-        return checks.pose(
-            self.a, self.b, self.offsets, self.out_dtype, self.activation, out=self.out
-        )
+        return checks.pose(*self.arguments)
 
     def suited(self, kernel: Kernel) -> Kernel:
         """A lesson's file, with the constant that this form needs."""
@@ -126,8 +132,7 @@ class GroupedOperands(Operands):
         return super().plan(device, self.suited(kernel))
 
     def run(self, kernel: Kernel = None) -> Tensor:
-        inputs = self.a, self.b, self.offsets, self.out_dtype, self.activation
-        return eager.product(*inputs, out=self.out, kernel=self.suited(kernel))[0]
+        return eager.product(*self.arguments, kernel=self.suited(kernel))[0]
 
     def public(self) -> Tensor:
         if self.activation:
