@@ -11,6 +11,9 @@ import test_grouped
 import torch
 from torch import nn
 
+import gemmladder
+from gemmladder import ahead
+
 moe = pytest.importorskip("transformers.integrations.moe", reason="transformers is optional")
 
 device = test_grouped.device  # the fixture
@@ -123,6 +126,22 @@ def test_the_gate_is_fused_and_inference_stores_no_products(monkeypatch):
     with torch.no_grad():
         layer("cpu")(x, torch.zeros(4, 2, dtype=torch.int64), weights)
     assert [(it.activation, len(it.slots)) for it in launched] == [("silu", 4), (None, 4)]
+
+
+@pytest.mark.parametrize("kind", list(KINDS.values())[:2], ids=list(KINDS)[:2])
+def test_precompile_covers_training_and_inference(monkeypatch, kind):
+    experts, built = layer("cpu", **kind), set()
+    monkeypatch.setattr(ahead, "build", built.update)
+    gemmladder.precompile(experts, training=True, arch="sm_80")
+    assert not any(variant.source.name == "19-grouped" for variant in built)
+    gemmladder.precompile(experts, training=True, arch="sm_90")
+    launched = stand_ins.emulate_gpu(monkeypatch)
+    for tokens in (2, 300):
+        outcome(experts, tokens=tokens)
+        with torch.no_grad():
+            choices = torch.zeros(tokens, 1, dtype=torch.int64)
+            experts(torch.ones(tokens, WIDTH), choices, torch.ones(tokens, 1))
+    assert launched and set(launched) <= built
 
 
 def test_what_the_kernels_do_not_take_is_left_to_transformers():

@@ -12,7 +12,8 @@ from gemmladder.activations import ACTIVATIONS
 from gemmladder.errors import ArgumentError, GemmladderError
 from gemmladder.harness.cases import LAYOUTS, Case, plain
 from gemmladder.harness.products.gated import GatedCase, GatedOperands
-from gemmladder.lesson import ALL_TYPES
+from gemmladder.harness.products.grouped import GroupedCase
+from gemmladder.lesson import ALL_TYPES, HALF_TYPES, HOPPER
 from gemmladder.operations.arguments import check_options, dtype_name
 from gemmladder.operations.dense.checks import with_input
 from gemmladder.planning import families, planner
@@ -77,7 +78,8 @@ def kernels_for(
     """Every kernel on offer for these products at any M. Which is cheapest varies by GPU."""
     check_options(None, precision=precision)
     device, precision = _target(arch), precision or modes.allowed_precision()
-    cases = {replace(case, m=m) for case in set(forward) for m in _TOKENS}
+    runs = {it for it in forward if it.product != "grouped" or HOPPER.includes(device.arch)}
+    cases = {replace(case, m=m) for case in runs for m in _TOKENS}
     if training:
         cases |= {product for case in cases for product in _backward(case)}
     return {variant for case in cases for variant in _on_offer(case, training, precision, device)}
@@ -130,6 +132,8 @@ def _cases_of(model: nn.Module, dtypes: Sequence[str] | None) -> Iterator[Case]:
             for dtype in dtypes or [dtype_name(weight.dtype)]:
                 if dtype in ALL_TYPES and weight.numel():
                     yield from _uses(module, weight, dtype)
+                if dtype in HALF_TYPES and weight.numel() and weight.ndim == 3:
+                    yield from _uses_as_experts(module, weight, dtype)
         if isinstance(module, FusedMlp) and (fusion := module.gated_fusion):
             down = getattr(module, fusion.recipe.down).weight
             for dtype in set(dtypes or [dtype_name(down.dtype)]).intersection(ALL_TYPES):
@@ -150,12 +154,36 @@ def _uses(module: nn.Module, weight: Tensor, dtype: str) -> Iterator[Case]:
         yield from (case, replace(case, activation=module.activation))
 
 
+def _uses_as_experts(module: nn.Module, weight: Tensor, dtype: str) -> Iterator[Case]:
+    """The grouped products of a stack of weights. Only transformers' say which way round."""
+    groups, rows, columns = weight.shape
+    ways = {
+        False: GroupedCase(1, rows, columns, dtype, "rc", groups=groups),
+        True: GroupedCase(1, columns, rows, dtype, "rr", groups=groups),
+    }
+    if not hasattr(module, "is_concatenated"):
+        yield from ways.values()
+        return
+    from gemmladder.pytorch.experts import fused_activation  # this model has imported transformers
+
+    yield (case := ways[bool(module.is_transposed)])
+    if weight is not module.down_proj and (activation := fused_activation(module)):
+        yield replace(case, form="gated", activation=activation)
+
+
 def _backward(case: Case) -> list[Case]:
     """The products that give the gradients of A and of B, each laid out as its operand."""
     m, n, k, a, b = case.m, case.n, case.k, case.layout[0], case.layout[1]
     turned = {"r": "c", "c": "r"}
     of_a = (m, k, n, "r" + turned[b]) if a == "r" else (k, m, n, b + "c")
     of_b = (k, n, m, turned[a] + "r") if b == "r" else (n, k, m, "c" + a)
+    if isinstance(case, GroupedCase):
+        plain_case = replace(case, form="rows", activation=None)
+        return [
+            replace(case, training=True),
+            replace(plain_case, n=k, k=n, layout=of_a[3]),
+            replace(plain_case, m=of_b[0], n=of_b[1], k=m, layout="cr", form="k"),
+        ]
     found = [Case(*it[:3], case.dtype, it[3], case.batch) for it in (of_a, of_b)]
     if isinstance(case, GatedCase):  # A's gradient is a sum of two products
         found += (

@@ -43,7 +43,7 @@ def forward(
     weights = top_k_weights.flatten()[routes.order, None]
 
     x = spread(hidden_states.to(dtype), routes)
-    if activation := fused_activation(experts, up):
+    if activation := fused_activation(experts):
         inner = grouped_gate(x, up, routes.offsets, activation)
     else:
         inner = _add_bias(experts, first, grouped_gemm(x, up, routes.offsets), routes)
@@ -77,10 +77,11 @@ def _has_the_usual_gate(experts: Any) -> bool:
     return getattr(experts._apply_gate, "__func__", None) is moe._default_apply_gate
 
 
-def fused_activation(experts: Any, up: Tensor) -> str | None:
+def fused_activation(experts: Any) -> str | None:
     """The gate's activation, if the first product's kernel can apply all that follows it."""
     plain = experts.has_gate and experts.is_concatenated and not experts.has_bias
-    if plain and _has_the_usual_gate(experts) and up.shape[2] % (2 * GATED_MULTIPLE) == 0:
+    width = experts.down_proj.shape[1 if experts.is_transposed else 2]
+    if plain and _has_the_usual_gate(experts) and width % GATED_MULTIPLE == 0:
         return (
             "silu"
             if experts.act_fn is nn.functional.silu
