@@ -11,7 +11,6 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import cpasync
 from cutlass.tensor_utils import LayoutEnum
 
-from gemmladder.blocks import budget
 from gemmladder.blocks.cluster import sync_cluster, wait_for_cluster
 from gemmladder.blocks.launch import wait_for_previous_kernel
 from gemmladder.blocks.mma import make_wgmma, transposed
@@ -147,7 +146,6 @@ def launch(
         grid=[cute.size(lesson_14.count_tiles(mD.shape)) * 2 * split],
         block=[lesson_14.THREADS],
         cluster=[2 * split, 1, 1],
-        min_blocks_per_mp=budget.BLOCK_BYTES // lesson_14.BUFFER_BYTES,  # or registers limit them
         preferred_smem_carveout=100,
         use_pdl=DEPENDENT_LAUNCH,
         stream=stream,

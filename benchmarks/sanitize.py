@@ -28,7 +28,7 @@ BEYOND_DEFAULTS = (  # what a lesson's own constants leave unrun
     "16 ACROSS=4 SPLIT=64 SLICES=3",
     "16 TENSOR_CORES=True TILE_M=32 TILE_N=32 TILE_K=32 BLOCKS_PER_SM=2 SPLIT=4",
     "17 TILE_N=128 CLUSTER=1",
-    "gated_split_k TILE_M=64 TILE_N=128 TILE_K=64 STAGES=4 SPLIT=2",
+    "gated_split_k TILE_M=64 TILE_K=64 STAGES=7 SPLIT=2",
     "18 TILE_N=128 PARTS=1",
     "18 PROMOTE=False",
     "fp8_split_k",

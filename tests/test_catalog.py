@@ -88,7 +88,7 @@ def test_a_lessons_record_fits_the_ladder(name):
 def test_a_lesson_imports_no_host_plumbing_and_up_to_12_no_other_lesson(name):
     source = catalog.source(name)
     imported = [node.module for node in ast.parse(source.text).body if type(node) is ast.ImportFrom]
-    allowed = {"epilogue", "lesson"} | ({"blocks", "kernels"} if name >= "13" else set())
+    allowed = {"epilogue", "lesson"} | ({"blocks", "kernels", "loader"} if name >= "13" else set())
     assert {it.split(".")[1] for it in imported if it.startswith("gemmladder")} <= allowed
     assert all(file.path.parent.name <= name for file in source.imported if file.local)
     assert source.text.endswith("import main\n\n    main(__file__)\n")

@@ -11,7 +11,7 @@ from gemmladder.planning.family import is_half_on_hopper
 from gemmladder.planning.placement import fits
 from gemmladder.planning.problem import Problem
 
-_APART = 1.08  # what two kernels take, over the sum of their estimates
+_APART = 1.15  # what two kernels usually take, over the sum of their estimates
 
 
 def prefers_one_kernel(problem: Problem, device: Device) -> bool:

@@ -1,8 +1,9 @@
-"""Lesson 17's kernel for a few rows. It has lesson 14's tiles, and a block for each weight."""
+"""Lesson 17's kernel for a few rows: lesson 14's clusters, with blocks for each weight."""
 
 from collections.abc import Iterator
 
 from gemmladder.blocks import budget
+from gemmladder.catalog import Constants
 from gemmladder.planning.device import Device
 from gemmladder.planning.families import split_k
 from gemmladder.planning.family import Choice, is_half_on_hopper
@@ -10,7 +11,12 @@ from gemmladder.planning.problem import Problem
 
 LESSON = "gated_split_k"
 PRODUCT = "gated"
-TILES = split_k.TILES
+TILES: tuple[Constants, ...] = (
+    {"TILE_M": 16, "TILE_N": 64, "TILE_K": 128, "STAGES": 5},
+    {"TILE_M": 32, "TILE_N": 64, "TILE_K": 128, "STAGES": 4},
+    {"TILE_M": 64, "TILE_N": 64, "TILE_K": 64, "STAGES": 7},
+    {"TILE_M": 128, "TILE_N": 64, "TILE_K": 128, "STAGES": 4},
+)
 
 
 def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
@@ -25,14 +31,14 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     b, d = problem.b._replace(shape=(2 * n, k, 1)), problem.d._replace(shape=(m, 2 * n, 1))
     both = Problem({"a": problem.a, "b": b, "d": d._replace(strides=(2 * n, 1, 0))})
     for choice in split_k.priced(both, device, TILES, transposed=False):
-        (tile_m, tile_n, tile_k, stages), (split, slices) = (
-            choice.tile.values(),
-            choice.settings.values(),
-        )
-        beside = budget.BLOCK_BYTES // (stages * budget.stage_bytes(tile_m, tile_n, tile_k))
-        room, tiles = (
-            beside * device.resident_clusters(2 * split),
-            -(-m // tile_m) * -(-n // tile_n),
-        )
-        if slices == 1 and room and (split == 1 or tiles <= room):
+        split = choice.settings["SPLIT"]
+        if choice.settings["SLICES"] == 1 and _fits(choice.tile, split, m, n, device):
             yield choice._replace(lesson=LESSON, settings={"SPLIT": split})
+
+
+def _fits(tile: Constants, split: int, m: int, n: int, device: Device) -> bool:
+    """Whether the GPU runs these clusters. Splitting K pays only if it runs them all at once."""
+    tile_m, tile_n, tile_k, stages = tile.values()
+    beside = budget.BLOCK_BYTES // (stages * budget.stage_bytes(tile_m, tile_n, tile_k))
+    room = beside * device.resident_clusters(2 * split)
+    return room >= (1 if split == 1 else -(-m // tile_m) * -(-n // tile_n))
