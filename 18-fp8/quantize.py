@@ -159,8 +159,8 @@ def kernel(
     share = find_share(mScales.shape, block, height, across, run)
 
     if share.tile[2] < mX.shape[2]:  # the last block may have teams to spare
+        let_next_kernel_start(DEPENDENT_LAUNCH)  # first, so that a product can prefetch its weight
         wait_for_previous_kernel(DEPENDENT_LAUNCH)
-        let_next_kernel_start(DEPENDENT_LAUNCH)
         x = load(mX, share, run)
         if cutlass.const_expr(second_pass):
             scale = mScales[share.tile]

@@ -107,7 +107,8 @@ def _compute(
             return _compute(x, weight, scales, bias, block, activation, dtype)
 
     assert call.rounding and call.execution
-    buffer, out = private.allocate(*call.buffer), private.allocate(call.shape, call.strides, dtype)
+    buffer = private.allocate(*call.buffer)
+    out: Tensor = private.allocate(call.shape, call.strides, dtype)
     a, stream = buffer.data_ptr(), private.current_stream(call.gpu)
     scale_a, c = a + call.scales_at, 0 if bias is None else bias.data_ptr()
     call.rounding.run((x.data_ptr(), a, scale_a), (buffer, buffer), 1.0, 1.0, stream)

@@ -19,7 +19,7 @@ from gemmladder.runtime import gpu
 
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 _PAIRS = ((_E4M3, _E4M3), (_E4M3, _E5M2), (_E5M2, _E4M3))
-_RECIPES = {
+_RECIPES: dict[tuple[int, ...], str] = {
     (ScalingType.TensorWise.value, ScalingType.TensorWise.value): "tensor",
     (ScalingType.RowWise.value, ScalingType.RowWise.value): "row",
     (ScalingType.BlockWise1x128.value, ScalingType.BlockWise128x128.value): "block",
