@@ -1,0 +1,143 @@
+"""The test products of `fused_gemm`: a few functions that models end a product in."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import gemmladder
+from gemmladder.errors import ArgumentError
+from gemmladder.fusion.expression import Expression
+from gemmladder.fusion.recall import function_of
+from gemmladder.harness import reference
+from gemmladder.harness.cases import Case, Draw, Operands, torch_dtype
+from gemmladder.harness.products.gated import compiled
+from gemmladder.operations.arguments import Options
+from gemmladder.operations.fused import checks, eager
+from gemmladder.planning.planner import Kernel
+from gemmladder.planning.problem import Problem
+
+_BAND_ELEMENTS = 2**24  # of the float64 check
+
+
+class Ending(NamedTuple):
+    """A function of the product, a row and perhaps a whole matrix."""
+
+    fn: Callable[..., Tensor]
+    reads_a_matrix: bool
+
+
+def _gelu_residual(acc: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
+    return functional.gelu(acc + bias) + skip
+
+
+def _residual(acc: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
+    return acc + bias + skip
+
+
+def _leaky_relu(acc: Tensor, bias: Tensor) -> Tensor:
+    return functional.leaky_relu(acc + bias, 0.1)
+
+
+def _soft_cap(acc: Tensor, bias: Tensor) -> Tensor:
+    return 30 * torch.tanh((acc + bias) / 30)
+
+
+# None is steeper than an activation, so `reference.activation_error` holds for each.
+ENDINGS = {
+    "gelu_residual": Ending(_gelu_residual, True),
+    "residual": Ending(_residual, True),
+    "leaky_relu": Ending(_leaky_relu, False),
+    "soft_cap": Ending(_soft_cap, False),
+}
+
+
+@dataclass(frozen=True)
+class FusedCase(Case):
+    ending: str = "gelu_residual"
+    product: str = field(default="fused", repr=False)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} bias, {self.ending}"
+
+    @property
+    def moved_bytes(self) -> int:
+        elements = self.n + self.m * self.n * ENDINGS[self.ending].reads_a_matrix
+        return super().moved_bytes + elements * torch_dtype(self.dtype).itemsize
+
+    def operands(self, draw: Draw) -> "FusedOperands":
+        if self.addend or self.activation or self.batch is not None or self.ending not in ENDINGS:
+            raise ArgumentError(f"a fused product has no batch, and ends in one of {[*ENDINGS]}")
+        plain, bias = super().operands(draw), draw.values((self.n,), self.dtype)
+        b = plain.b if draw.integers else plain.b / math.sqrt(max(self.k, 1))  # as in a model
+        whole = ENDINGS[self.ending].reads_a_matrix
+        skip = draw.values((self.m, self.n), self.dtype) if whole else None
+        return FusedOperands(self, plain.a, b, bias, skip=skip)
+
+
+@dataclass(frozen=True)
+class FusedOperands(Operands):
+    case: FusedCase
+    skip: Tensor | None = None
+
+    @property
+    def others(self) -> list[Tensor]:
+        return [x for x in (self.c, self.skip) if x is not None]
+
+    @property
+    def expression(self) -> Expression:
+        function = function_of(ENDINGS[self.case.ending].fn, [None] * len(self.others))
+        return function.select(function.graph.results)
+
+    @property
+    def problem(self) -> Problem:
+        a, b, others = self.a, self.b, self.others
+        return checks.pose(a, b, others, self.expression, self.out_dtype, [self.out])[0]
+
+    def run(self, kernel: Kernel = None) -> Tensor:
+        options = Options(self.out_dtype, kernel)
+        return eager.product(self.a, self.b, self.others, self.expression, options, [self.out])[0]
+
+    def public(self) -> Tensor:
+        fn, dtype = ENDINGS[self.case.ending].fn, self.out_dtype
+        result: Tensor = gemmladder.fused_gemm(self.a, self.b, fn, *self.others, out_dtype=dtype)
+        return result
+
+    def baseline(self) -> Tensor:
+        """torch.compile of the same."""
+        fn = ENDINGS[self.case.ending].fn
+        result: Tensor = compiled(_unfused, self.case)(self.a, self.b, fn, *self.others)
+        return result
+
+    def check(self, result: Tensor, **tolerances: Any) -> None:
+        case, b, (bias, *skips) = self.case, self.b.double(), self.others
+        if result.shape != (case.m, case.n) or result.dtype != self.out_dtype:
+            raise reference.WrongResult(f"the result of {case} is {result.shape} {result.dtype}")
+        height = max(_BAND_ELEMENTS // max(case.n, case.k, 1), 1)
+        bands = (x.split(height) for x in (result, self.a, *skips))
+        for band, a, *skip in zip(*bands, strict=True):
+            acc, others = a.double() @ b, [x.double() for x in (bias, *skip)]
+            size = sum((x.abs() for x in others), acc.abs())
+            error = reference.activation_error(size, reference.summing_error(a.double(), b))
+            reference.compare(band, ENDINGS[case.ending].fn(acc, *others), error)
+
+
+def _unfused(a: Tensor, b: Tensor, fn: Callable[..., Tensor], *others: Tensor) -> Tensor:
+    return fn(a @ b, *others)
+
+
+CASE = FusedCase
+BENCHMARK = {
+    "fused_gemm": [
+        FusedCase(8192, 4096, 1024),
+        FusedCase(6000, 3072, 768, ending="leaky_relu"),
+        FusedCase(12608, 1024, 4096, ending="residual"),
+        FusedCase(2048, 32000, 2304, ending="soft_cap"),
+        FusedCase(640, 5120, 1280, "float16"),
+        FusedCase(24, 2560, 10240, ending="residual"),
+    ]
+}
