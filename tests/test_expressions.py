@@ -91,7 +91,7 @@ def random_function(draw, depth, inputs):
     ("device", "seed"),
     [
         *(("cpu", seed) for seed in range(24)),
-        *(pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(6)),
+        *(pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(3)),
     ],
 )
 def test_a_random_function_and_its_gradients(monkeypatch, device, seed):

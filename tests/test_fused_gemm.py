@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemmladder
-from gemmladder import ArgumentError, fused_gemm
+from gemmladder import ArgumentError, ahead, fused_gemm
 from gemmladder.activations import ACTIVATIONS
 from gemmladder.fusion import recall
 
@@ -320,7 +320,11 @@ class TestGradients:
             a, b, bias, skip = tensors
             return torch.vmap(grad, (0, None, None, 0))(a[:, None], b, bias, skip)
 
+        def mapped(a, *others):
+            return torch.vmap(fused(residual), (0, None, None, 0))(a[:, None], *others)[:, 0]
+
         assert_equal(per_row(fused), per_row(unfused))
+        assert_equal(with_gradients(mapped, tensors), expected)
 
     @pytest.mark.parametrize("activation", ACTIVATIONS)
     @pytest.mark.parametrize("compiled", [False, True])
@@ -338,6 +342,32 @@ class TestGradients:
         forward, *backward = launched
         assert forward.activation == activation and len(backward) == 2
         assert ("d2" in [slot.name for slot in forward.slots]) == (activation != "relu")
+
+    @pytest.mark.gpu
+    @pytest.mark.parametrize("m", [M, 2000])
+    def test_training_gives_the_bits_of_inference_and_torchs_gradients(self, m):
+        def ours(a, b, bias):
+            return gemmladder.gemm(a, b, bias, alpha=0.25, activation="gelu")
+
+        def stock(a, b, bias):
+            return F.gelu(torch.addmm(bias, a, b, alpha=0.25))
+
+        tensors = inputs("cuda", gradients=True, m=m)[:3]
+        found = with_gradients(ours, tensors)
+        torch.testing.assert_close(found, with_gradients(stock, tensors), rtol=2**-6, atol=2**-6)
+        with torch.no_grad():
+            assert_equal(found[0], ours(*tensors))
+
+    def test_precompile_covers_the_kernel_that_stores_an_activations_input(
+        self, launched, monkeypatch
+    ):
+        built = []
+        monkeypatch.setattr(ahead, "build", built.extend)
+        monkeypatch.setattr(ahead, "_TOKENS", [M])
+        layer = gemmladder.Linear(K, N, activation="silu", dtype=torch.bfloat16)
+        gemmladder.precompile(layer, training=True)
+        layer(inputs()[0])
+        assert launched[0] in built and "d2" in [slot.name for slot in launched[0].slots]
 
 
 class TestWithTorch:

@@ -137,7 +137,9 @@ def _cases_of(model: nn.Module, dtypes: Sequence[str] | None) -> Iterator[Case]:
         if isinstance(module, FusedMlp) and (fusion := module.gated_fusion):
             down = getattr(module, fusion.recipe.down).weight
             for dtype in set(dtypes or [dtype_name(down.dtype)]).intersection(ALL_TYPES):
-                yield GatedCase(1, *down.shape[::-1], dtype, activation=fusion.activation)
+                yield GatedCase(
+                    1, down.shape[1], down.shape[0], dtype, activation=fusion.activation
+                )
 
 
 def _uses(module: nn.Module, weight: Tensor, dtype: str) -> Iterator[Case]:

@@ -75,8 +75,9 @@ class Epilogue:
         """
         inputs = [x.to(Float32).reshape(acc.shape) for x in inputs]
         if self.expression is not None:
-            return self.expression.evaluate(
-                {0: acc} | dict(zip(self.expression.operands, inputs, strict=True)),
+            expression: Expression = self.expression
+            return expression.evaluate(
+                {0: acc} | dict(zip(expression.operands, inputs, strict=True)),
                 [cute.full_like(acc, constant) for constant in self.constants],
                 lambda name, *arguments: PRIMITIVES[name].in_kernel(*arguments, cute),
             )

@@ -46,9 +46,9 @@ def fingerprint(fn: object) -> Hashable | None:
 
 
 def _of(x: Any, depth: int) -> Hashable:
-    kind = type(x)
+    kind: Any = type(x)
     if kind is float:
-        return x.hex()  # 0.0 equals -0.0, and a NaN nothing
+        return float.hex(x)  # 0.0 equals -0.0, and a NaN nothing
     if kind in _PLAIN:
         return kind, x
     if not (depth := depth - 1):

@@ -4,6 +4,7 @@ The function is run on small stand-ins. Autograd then runs on its results, still
 so the derivatives are torch's own formulas, or the function's if it brings any.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
@@ -74,7 +75,7 @@ class _Recorder(private.DispatchMode):
     """Knows a tensor by its address, so that a change in place reaches its aliases too."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.builder = Builder()
         self._known: dict[int, tuple[Tensor, int]] = {}  # the tensor keeps its address in use
         self._seed = _stand_in()
@@ -135,7 +136,8 @@ class _Recorder(private.DispatchMode):
     def _record(self, result: Tensor, value: rules.Operand) -> Tensor:
         """Every value is held as fp32, so one of a narrower type is rounded to it."""
         if not isinstance(value, Term):
-            value = Term(self.builder, self.builder.constant(value))
+            number = int(value) if _is_integer(result) and math.isfinite(value) else value
+            value = Term(self.builder, self.builder.constant(number))
         elif result.dtype not in (torch.float32, torch.bool, torch.int64, *_ROUNDED):
             _refuse(result)
         if result.dtype in _ROUNDED:

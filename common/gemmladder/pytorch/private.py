@@ -83,6 +83,11 @@ def has_global_hooks() -> bool:
     return bool(forward or it._global_backward_hooks or it._global_backward_pre_hooks)
 
 
+def is_exporting() -> bool:
+    """torch 2.11's public function answers True inside any torch.compile."""
+    return bool(torch.compiler._is_exporting_flag)
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

@@ -1,7 +1,7 @@
 """The derivatives of act(alpha * a @ b + beta * c) with respect to a, b and c."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,15 +29,12 @@ def remember_call(ctx: Any, a: Tensor, b: Tensor, formula: Formula, options: Opt
     ctx.call = Call(formula, options, a.dtype, (a.shape, a.stride()), (b.shape, b.stride()))
 
 
-def remember(
-    ctx: Any, a: Tensor, b: Tensor, c: Tensor | None, formula: Formula, options: Options,
-    result: Tensor, inner: Tensor | None = None,
-) -> None:  # fmt: skip
+def remember(ctx: Any, inputs: Sequence[Any], result: Tensor, inner: Tensor | None = None) -> None:
     """Keep what `differentiate` needs and no more: a frozen weight's input is not saved.
 
-    `inner` is the activation's input, if the kernel has stored it.
+    `inputs` are those of a `Product`. `inner` is the activation's, if the kernel has stored it.
     """
-    wants_a, wants_b = ctx.needs_input_grad[:2]
+    (a, b, c, formula, options), (wants_a, wants_b) = inputs, ctx.needs_input_grad[:2]
     if formula.activation and not ACTIVATIONS[formula.activation].needs_input:
         inner = result
     if formula.activation and inner is None:

@@ -57,6 +57,13 @@ def product(a: Tensor, b: Tensor, c: Tensor | None, formula: Formula, options: O
     return result
 
 
+def product_and_input(
+    a: Tensor, b: Tensor, c: Tensor | None, formula: Formula, options: Options
+) -> tuple[Tensor, Tensor]:
+    result, inner = gemm_and_input(a, b, c, *formula, *spelled(options))
+    return result, inner
+
+
 @torch.library.impl(_NAME, "default")
 def _run(
     a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float,
@@ -130,7 +137,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, 
     ctx.set_materialize_grads(len(results) == 1)
     a, b, c, alpha, beta, activation, *options = inputs
     formula = Formula(alpha, beta, activation)
-    gradients.remember(ctx, a, b, c, formula, unspelled(*options), *results)
+    gradients.remember(ctx, (a, b, c, formula, unspelled(*options)), *results)
 
 
 register_flop_formula([torch.ops.gemmladder.gemm, torch.ops.gemmladder.gemm_and_input])(count_flops)

@@ -32,6 +32,7 @@ from gemmladder.pytorch.modes import (
 from gemmladder.pytorch.private import (
     are_func_transforms_active,
     is_any_autocast_enabled,
+    is_exporting,
     is_jit_tracing,
 )
 
@@ -90,12 +91,9 @@ def _cast_and_route(
         if not _has_ordinary_gradients(a, b, c):
             return ACTIVATIONS[activation].forward(route(a, b, c, Formula(alpha, beta), options))
         if ACTIVATIONS[activation].needs_input:
-            results: tuple[Tensor, Tensor] = (
-                _ActivatedProduct.apply(a, b, c, formula, options)
-                if is_eager(a, b, c)
-                else op.gemm_and_input(a, b, c, *formula, *op.spelled(options))
-            )
-            return results[0]
+            run: Any = _ActivatedProduct.apply if is_eager(a, b, c) else op.product_and_input
+            result: Tensor = run(a, b, c, formula, options)[0]
+            return result
     return route(a, b, c, formula, options)
 
 
@@ -103,7 +101,7 @@ def _has_ordinary_gradients(*tensors: Tensor | None) -> bool:
     """`torch.func`, subclasses and stored programs get the one operator that they all know."""
     refuse_forward_mode()
     plain = all(x is None or type(x) in PLAIN_TYPES for x in tensors)
-    stored = torch.compiler.is_exporting() if torch.compiler.is_compiling() else is_jit_tracing()
+    stored = is_exporting() if torch.compiler.is_compiling() else is_jit_tracing()
     return plain and not stored and not are_func_transforms_active()
 
 
@@ -123,7 +121,7 @@ class _EagerProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         result = eager.product(*inputs)
-        gradients.remember(ctx, *inputs, result)
+        gradients.remember(ctx, inputs, result)
         return result
 
     @staticmethod
@@ -137,7 +135,7 @@ class _ActivatedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         results = eager.product_and_input(*inputs)
-        gradients.remember(ctx, *inputs, *results)
+        gradients.remember(ctx, inputs, *results)
         ctx.set_materialize_grads(False)
         return results
 
@@ -155,4 +153,4 @@ class _TransformedProduct(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        gradients.remember(ctx, *inputs, output)
+        gradients.remember(ctx, inputs, output)

@@ -24,17 +24,17 @@ from gemmladder.operations.fused import checks, routing
 from gemmladder.pytorch import private
 
 torch.library.define(
-    "gemmladder::_begin",
+    "gemmladder::begin_fn",
     "(Tensor a, Tensor b, Tensor[] operands, ScalarType? out_dtype, str? kernel, str? precision, "
     "bool batch_invariant) -> Tensor[]",
 )
 torch.library.define(
-    "gemmladder::_end", "(Tensor[] results, Tensor acc, ScalarType dtype) -> Tensor[]"
+    "gemmladder::end_fn", "(Tensor[] results, Tensor acc, ScalarType dtype) -> Tensor[]"
 )
-_begin, _end = torch.ops.gemmladder._begin.default, torch.ops.gemmladder._end.default
+_begin, _end = torch.ops.gemmladder.begin_fn.default, torch.ops.gemmladder.end_fn.default
 
 
-@torch.library.register_fake("gemmladder::_begin")
+@torch.library.register_fake("gemmladder::begin_fn")
 def _arguments(
     a: Tensor, b: Tensor, operands: list[Tensor], out_dtype: torch.dtype | None, *options: Any
 ) -> list[Tensor]:
@@ -42,7 +42,7 @@ def _arguments(
     return [a.new_empty(shape, dtype=torch.float32) for _ in range(1 + len(operands))]
 
 
-@torch.library.register_fake("gemmladder::_end")
+@torch.library.register_fake("gemmladder::end_fn")
 def _results(results: list[Tensor], acc: Tensor, dtype: torch.dtype) -> list[Tensor]:
     return [torch.empty_like(acc, dtype=dtype) for _ in results]
 
@@ -67,7 +67,8 @@ def _fuse(graph: GraphModule) -> Callable[..., tuple[Tensor, ...]]:
     def run(*arguments: Any) -> tuple[Tensor, ...]:
         nodes = (node for node in graph.graph.nodes if node.op == "placeholder")
         given, begin = dict(zip(nodes, arguments, strict=True)), _node(graph, _begin)
-        a, b, operands, *options = torch.fx.map_arg(begin.args, given.__getitem__)
+        call: Any = torch.fx.map_arg(begin.args, given.__getitem__)
+        a, b, operands, *options = call
         numbers = tuple(_number(x, {*node.users} - {begin}) for node, x in given.items())
         function = _function_of(graph, numbers, repr(numbers))
         checks.check_results(function)
@@ -76,7 +77,7 @@ def _fuse(graph: GraphModule) -> Callable[..., tuple[Tensor, ...]]:
     return run
 
 
-def _number(x: object, readers: set[Node]) -> object:
+def _number(x: Any, readers: set[Node]) -> object:
     """The value of something that `fn` has captured. The compiled program then depends on it."""
     if not readers:
         return None
@@ -84,13 +85,11 @@ def _number(x: object, readers: set[Node]) -> object:
         if x.dtype != torch.float64 or any(node.target != "item" for node in readers):
             raise captured_error(x)
         x = x.item()
-    for symbolic, plain in ((SymFloat, float), (SymInt, int), (SymBool, bool)):
-        if isinstance(x, symbolic):
-            return plain(x)
-    return x
+    plain: dict[type, Any] = {SymFloat: float, SymInt: int, SymBool: bool}
+    return plain[type(x)](x) if type(x) in plain else x
 
 
-def _node(graph: GraphModule, target: object) -> Node:
+def _node(graph: GraphModule, target: Any) -> Node:
     node: Node = graph.graph.find_nodes(op="call_function", target=target)[0]
     return node
 

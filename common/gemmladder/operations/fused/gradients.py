@@ -41,7 +41,7 @@ class Needs(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def needs(function: Function, wanted: tuple[bool, ...]) -> Needs:
     """`wanted` says which inputs need a gradient, the product first."""
-    if not function.slopes:
+    if any(wanted) and not function.slopes:
         raise ArgumentError(
             "an input requires a gradient, but that of fn cannot be fused: keep its backward pass "
             "element-wise, change no saved tensor in place, or call under torch.no_grad()"
@@ -58,11 +58,11 @@ def wanted_by(wants_a: bool, wants_b: bool, *wants_operands: bool) -> tuple[bool
 
 
 def remember(
-    ctx: Any, a: Tensor, b: Tensor, operands: Sequence[Tensor], function: Function,
-    stored: Sequence[int], options: Options, results: Sequence[Tensor],
-) -> None:  # fmt: skip
-    """Keep what `differentiate` needs and no more."""
-    ctx.wants = wants_a, wants_b, *_ = [x.requires_grad for x in (a, b, *operands)]
+    ctx: Any, call: Sequence[Any], wants: Sequence[bool], results: Sequence[Tensor]
+) -> None:
+    """Keep what `differentiate` needs and no more. `wants` is for a, b and each operand."""
+    function, options, stored, a, b, *operands = call
+    ctx.wants = wants_a, wants_b, *_ = wants
     dear, _, read = needs(function, wanted_by(*ctx.wants))
     known = dict(zip((*function.graph.results, *stored), results, strict=True))
     ctx.save_for_backward(

@@ -69,12 +69,15 @@ def _map(
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     a, b, operands, text, stored, *options = inputs
-    gradients.remember(ctx, a, b, operands, parse(text), stored, dense.unspelled(*options), output)
+    wants = [x.requires_grad for x in (a, b, *operands)]
+    call = parse(text), dense.unspelled(*options), stored, a, b, *operands
+    gradients.remember(ctx, call, wants, output)
 
 
 def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     grad_a, grad_b, *others = gradients.differentiate(product, dense.product, ctx, grads)
-    no_slopes = None if ctx.needs_input_grad[4] is False else []  # torch takes [] for tensors
+    # torch takes an empty `stored` for a list of tensors, and then wants one back.
+    no_slopes: list[int] | None = None if ctx.needs_input_grad[4] is False else []
     return grad_a, grad_b, others, None, no_slopes, *[None] * 4
 
 

@@ -26,15 +26,11 @@ def product(
     elif direct:
         return eager.product(a, b, operands, function.select(results), options)
 
-    if direct:
-        found = _EagerProduct.apply(function, options, stored, a, b, *operands)
-    else:
-        refuse_forward_mode()
-        if are_func_transforms_active():
-            found = _TransformedProduct.apply(function, options, stored, a, b, *operands)
-        else:
-            found = op.product(a, b, operands, function, options, stored)
-    return list(found[: len(results)])
+    refuse_forward_mode()
+    if not direct and not are_func_transforms_active():
+        return op.product(a, b, operands, function, options, stored)[: len(results)]
+    run: Any = _EagerProduct.apply if direct else _TransformedProduct.apply
+    return list(run(function, options, stored, a, b, *operands)[: len(results)])
 
 
 class _EagerProduct(torch.autograd.Function):
@@ -43,7 +39,7 @@ class _EagerProduct(torch.autograd.Function):
         function, options, stored, a, b, *operands = inputs
         expression = function.select((*function.graph.results, *stored))
         results = eager.product(a, b, operands, expression, options)
-        gradients.remember(ctx, a, b, operands, function, stored, options, results)
+        gradients.remember(ctx, inputs, ctx.needs_input_grad[3:], results)
         return tuple(results[: len(function.graph.results)])
 
     @staticmethod
@@ -64,5 +60,4 @@ class _TransformedProduct(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        function, options, stored, a, b, *operands = inputs
-        gradients.remember(ctx, a, b, operands, function, stored, options, output)
+        gradients.remember(ctx, inputs, ctx.needs_input_grad[3:], output)
