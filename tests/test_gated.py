@@ -275,6 +275,14 @@ def test_a_bad_argument_is_named_before_any_launch(launched, which, change, mess
     assert not launched
 
 
+def test_the_bare_operator_checks_its_arguments_too(launched):
+    x, gate_weight, up_weight, _ = (it.detach() for it in layer("cpu", M))
+    op.gated(x, gate_weight, up_weight, "silu", False)
+    for inputs in ((x[None], gate_weight, up_weight), (x, gate_weight, up_weight[1:])):
+        with pytest.raises(ArgumentError):
+            op.gated(*inputs, "silu", False)
+
+
 def test_an_unknown_activation_and_the_cpu_are_refused():
     tensors = layer("cpu", M)[:3]
     for activation in (None, "swish", torch.relu):

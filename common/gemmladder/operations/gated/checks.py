@@ -49,7 +49,11 @@ def pose(
     x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str, keep: bool,
     out: Tensor | None = None,
 ) -> Problem:  # fmt: skip
-    """The problem for a checked `x` of two dimensions. With `keep`, it has the `KEPT` results."""
+    """The problem for an `x` of two dimensions. With `keep`, it has the `KEPT` results."""
+    check(x, gate_weight, up_weight, None, activation)
+    dense.result_of(x, gate_weight.T, None, activation, None, out)
+    if x.ndim != 2:
+        raise ArgumentError(f"x is {tuple(x.shape)}, but the operator takes only a matrix")
     shape, formula = (len(x), len(gate_weight)), Formula(activation=activation)
     gate, up = (
         dense.pose(x, weight.T, None, formula, d, shape, x.dtype)

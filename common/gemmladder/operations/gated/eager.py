@@ -17,7 +17,7 @@ from gemmladder.planning.problem import Formula, Problem
 from gemmladder.runtime import dispatch, gpu
 
 _IN_FP32 = Options(torch.float32, as_linear=True)
-_in_one_kernel: dict[Hashable, bool] = {}  # for each kind of call that has passed the checks
+_in_one_kernel: dict[Hashable, bool] = {}  # by the kind of call
 
 
 def product(
@@ -26,7 +26,8 @@ def product(
     """The gated result for an `x` of two dimensions, and with `keep` the two products too."""
     key = (
         x.shape, x.stride(), x.dtype, x.device,
-        gate_weight.shape, gate_weight.stride(), up_weight.stride(), activation, keep,
+        gate_weight.shape, gate_weight.stride(), up_weight.shape, up_weight.stride(),
+        activation, keep,
     )  # fmt: skip
     if (one := _in_one_kernel.get(key)) is None:
         tensors = {"x": x, "gate_weight": gate_weight, "up_weight": up_weight}
