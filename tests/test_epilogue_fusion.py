@@ -11,6 +11,7 @@ from gemmladder.harness import check, reference
 from gemmladder.harness.cases import guarded, plain
 from gemmladder.harness.products.gated import GatedCase
 from gemmladder.harness.resources import measure, variant_for
+from gemmladder.pictures import gallery
 from gemmladder.planning.families import gated_split_k
 from gemmladder.planning.families.gated import LESSON, TILES
 
@@ -53,6 +54,10 @@ def test_the_fullest_epilogue_neither_spills_nor_serialises_wgmma(tile):
 def test_constants_that_cannot_work_are_refused(constants, reason):
     with pytest.raises(ConfigError, match=reason):
         measure(variant_for(catalog.source(LESSON).with_constants(constants)))
+
+
+def test_show_draws_its_shared_memory_though_it_has_no_addend():
+    assert gallery.pictures(catalog.source(LESSON), ["smem.svg"])
 
 
 def test_the_check_fails_swapped_halves_and_one_wrong_element():

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from gemmladder.errors import ConfigError
+from gemmladder.errors import ArgumentError, ConfigError
 from gemmladder.pictures.canvas import (
     BLANK,
     GREEN,
@@ -27,7 +27,8 @@ def draw(plain: Trace) -> Canvas | None:
     if not _OPERANDS.keys() <= plain.shared.keys():
         return None
     maps = {"D = A B": plain}
-    with contextlib.suppress(ConfigError):  # these constants may leave no room for C
+    # The product may have no C, or these constants leave no room for it.
+    with contextlib.suppress(ArgumentError, ConfigError):
         if "sD" in plain.shared and "sC" in (added := trace(plain.source, "full")).shared:
             maps["D = A B + C"] = added
 
