@@ -1,15 +1,16 @@
 """The scheduler of lesson 19: a warp that reads the offsets, and tells the others what to do.
 
-The tiles of all the groups are numbered in one run, and worker `w` of `W` takes the positions w,
-w + W, w + 2W and so on, as in lesson 13. To find the group that a position lies in, the dealer
-takes 32 groups at a time, one in each lane, and adds up their counts of tiles across the warp:
+The tiles of all the groups are numbered in one run of positions. To find the group that a position
+lies in, the dealer takes 32 groups at a time, one in each lane, and adds up their counts of tiles
+across the warp:
 
     offsets           300  300  340  900
     rows              300    0   40  560
     tiles, 3 columns    6    0    3    9
     running sum         6    6    9   18      position 7 is the third group's tile number 1
 
-It posts each job in a small ring in shared memory, several tiles ahead of the warps that read it.
+A cluster's positions only ever rise, so its dealer passes over the groups once. It posts each job
+in a small ring in shared memory, ahead of the warps that read it.
 """
 
 import operator
@@ -20,10 +21,12 @@ import cutlass
 from cutlass import Int32, Int64, cute
 
 from gemmladder.blocks.ring import Ring, advance, init_stages, producer_start
+from gemmladder.kernels import tickets
 from gemmladder.kernels.groups import Tiling, count_stacks, tile_of
 
-WARP, LETTERS = 32, 4  # lanes, and the jobs that the mailbox holds
-WIDEST_BOX = 256  # no k-tile is deeper
+WARP = 32
+LETTERS = 2  # the jobs that the mailbox holds
+DEEPEST = 256  # no k-tile is deeper
 
 
 class Job(NamedTuple):
@@ -45,28 +48,31 @@ class Groups(NamedTuple):
     tiling: Tiling
     rows: Int32  # of X
     depth: Int32  # K
+    mCounter: cute.Tensor  # the next position that no cluster has taken
+    dynamic: Int32  # whether that is used. If not, the clusters take the positions in turn
 
 
 class Mailbox(NamedTuple):
     letters: cute.Tensor  # (a job's fields, LETTERS)
     full: cute.Pointer  # a barrier for each letter: the dealer has written it
     empty: cute.Pointer  # a barrier for each letter: every warp has read it
+    desk: tickets.Desk
 
 
 def allocate_mailbox() -> Mailbox:
     allocator = cutlass.memory.SmemAllocator()
     letters = allocator.allocate_tensor(Int32, cute.make_layout((8, LETTERS)), 16)
     barriers = allocator.allocate_array(Int64, 2 * LETTERS)
-    return Mailbox(letters, barriers, barriers + LETTERS)
+    return Mailbox(letters, barriers, barriers + LETTERS, tickets.allocate_desk())
 
 
 def init_mailbox(mailbox: Mailbox, warps: int) -> None:
     """One lane writes a letter, and every lane of `warps` reads it."""
     init_stages(mailbox.full, mailbox.empty, LETTERS, 1, WARP * warps)
+    tickets.init_desk(mailbox.desk)
 
 
 def post(mailbox: Mailbox, ring: Ring, job: Job) -> None:
-    cute.arch.mbarrier_wait(mailbox.empty + ring.stage, ring.phase)
     for i, field in enumerate(job):
         mailbox.letters[i, ring.stage] = Int32(field)
     cute.arch.mbarrier_arrive(mailbox.full + ring.stage)
@@ -109,35 +115,48 @@ def scan(combine: Callable[[Int32, Int32], Int32], value: Int32) -> Int32:
 
 
 @cute.jit
+def whole_group(
+    groups: Groups, group: Int32, begin: Int32, end: Int32, along_k: cutlass.Constexpr[bool]
+) -> Job:
+    """All the rows and all of K that belong to a group."""
+    exists, first_x, first_k = group < cute.size(groups.mOffsets), Int32(0), Int32(0)
+    if cutlass.const_expr(along_k):
+        rows, first_k, depth = groups.rows * exists, begin, end - begin
+    else:
+        first_x, rows, depth = begin, end - begin, groups.depth
+        if not exists:  # the rows left over get one k-tile from before K, where TMA gives zeros
+            first_k, depth = Int32(-DEEPEST), Int32(1)
+    return Job(group, Int32(0), first_x, rows, first_k, depth, count_stacks(groups.tiling, rows))
+
+
+@cute.jit
 def deal(groups: Groups, mailbox: Mailbox, along_k: cutlass.Constexpr[bool]) -> None:
     """Post this cluster's jobs, and then one that says to stop. One warp runs this."""
     position, workers = cute.arch.block_idx()[2], cute.arch.grid_dim()[2]
-    lane, count, tiling = cute.arch.lane_idx(), cute.size(groups.mOffsets), groups.tiling
-    total = groups.depth if along_k else groups.rows
-    ring, reached = producer_start(), Int32(0)  # where the groups so far have ended
+    lane, total = cute.arch.lane_idx(), groups.depth if along_k else groups.rows
+    reached, passed = Int32(0), Int32(0)  # where the groups so far end, and their count of tiles
+    ring, draws = producer_start(), Int32(0)
 
-    for first in cutlass.range(0, count + (not along_k), WARP, unroll=1):
-        group = first + lane
-        end = scan(cutlass.max, cutlass.max(end_of(groups, group, total), reached))  # never falls
+    for first in cutlass.range(0, cute.size(groups.mOffsets) + (not along_k), WARP, unroll=1):
+        end = scan(cutlass.max, cutlass.max(end_of(groups, first + lane, total), reached))
         begin = Int32(cutlass.select_(lane == 0, reached, cute.arch.shuffle_sync_up(end, 1)))
-        if cutlass.const_expr(along_k):
-            first_x, rows, first_k, depth = 0, groups.rows * (group < count), begin, end - begin
-        else:
-            first_x, rows, first_k, depth = begin, end - begin, 0, groups.depth
-            if group >= count:  # the rows left over get one k-tile, which TMA fills with zeros
-                first_k, depth = -WIDEST_BOX, 1
-        stacks = count_stacks(tiling, rows)
-        tiles = stacks * tiling.columns
-        after = scan(operator.add, tiles)  # the position of the next group's first tile
+        group = whole_group(groups, first + lane, begin, end, along_k)
+        tiles = group.stacks * groups.tiling.columns
+        after = passed + scan(operator.add, tiles)  # the position of the next group's first tile
+        reached = cute.arch.shuffle_sync(end, WARP - 1)
+        passed = cute.arch.shuffle_sync(after, WARP - 1)
 
-        all_tiles = cute.arch.shuffle_sync(after, WARP - 1)
-        while position < all_tiles:
+        while position < passed:
             if after - tiles <= position and position < after:  # true in exactly one lane
-                row, height, column = tile_of(tiling, rows, position - (after - tiles))
-                job = Job(group, column, first_x + row, height, first_k, depth, stacks)
+                row, rows, column = tile_of(groups.tiling, group.rows, position - (after - tiles))
+                job = Job(group.group, column, group.first_x + row, rows, *group[4:])
                 post(mailbox, ring, job)
             cute.arch.sync_warp()
-            position, ring = position + workers, advance(ring, LETTERS)
-        position, reached = position - all_tiles, cute.arch.shuffle_sync(end, WARP - 1)
+            ring = advance(ring, LETTERS)
+            cute.arch.mbarrier_wait(mailbox.empty + ring.stage, ring.phase)
+            if groups.dynamic > 0:  # only now, so that a slow cluster hoards no tickets
+                position, draws = tickets.draw(groups.mCounter, mailbox.desk, draws & 1), draws + 1
+            else:
+                position += workers
     if lane == 0:
         post(mailbox, ring, Job(*[0] * len(Job._fields)))

@@ -13,7 +13,7 @@ With ALONG_K the offsets cut K and not the rows, and each group has a whole resu
 is the gradient of the weights. It takes fp16 and bf16 at any shape, on sm_90a.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -42,12 +42,12 @@ from gemmladder.blocks.ring import (
 from gemmladder.blocks.slices import no_epilogue
 from gemmladder.blocks.tma import prefetch_descriptors
 from gemmladder.epilogue import Epilogue, is_row_major
-from gemmladder.kernels import balanced_tiles, dealer, gating, stores
+from gemmladder.kernels import balanced_tiles, dealer, gating, stores, tickets
 from gemmladder.kernels.boxes import make_descriptor
 from gemmladder.kernels.cut import UNIT
 from gemmladder.kernels.dealer import Groups, Job, Mailbox, collect
 from gemmladder.kernels.groups import Tiling
-from gemmladder.kernels.ragged import Box, clear_lines, count_bytes, in_window, load_boxes, windows
+from gemmladder.kernels.ragged import Box, clear_lines, in_window, load_boxes, windows
 from gemmladder.kernels.scheduler import step_back
 from gemmladder.kernels.stores import Output, Tile
 from gemmladder.lesson import (
@@ -70,13 +70,13 @@ TILE_K = 64
 MAX_STAGES = 16
 ALONG_K = False  # whether the offsets cut K, and not the rows of X
 GATED = False  # whether W is two weights, and the result is lesson 17's gate of their products
-BOX = 64  # a copy moves this many indices of the mode that the offsets cut
+BOX = 64  # the rows of X that one copy moves, if it is K-major
 DEFER_STORES = True  # applies to a 16-bit result
 DEPENDENT_LAUNCH = True
 CLUSTER = 2  # blocks side by side, which share their tile of X
 GRAIN = 1  # heights are multiples of this many units of 16 rows
-BAND = 8  # about this many tiles make a band of the scheduler
-PREFETCH = 0
+BAND = 4  # about this many tiles make a band of the scheduler
+DYNAMIC = 1  # 1: the clusters draw their tiles from a counter. 0: they take them in turn
 SMS = 132  # the library passes the GPU's own count
 
 # Lesson 15 with this tile: its shared memory, its main loops, and the checks of its constants.
@@ -96,10 +96,12 @@ require(BOX in (16, 32, 64), "BOX must be 16, 32 or 64")
 require(not GATED or (TILE_N == 128 and not ALONG_K), "GATED needs a TILE_N of 128, and no ALONG_K")
 require(CLUSTER in (1, 2, 4), "CLUSTER must be 1, 2 or 4")
 require(1 <= GRAIN <= TILE_M // STEP, "GRAIN must be at least 1, and no more than the tallest tile")
+require(DYNAMIC in (0, 1), "DYNAMIC must be 0 or 1")
 require(BAND >= 1 and SMS >= CLUSTER, "BAND must be at least 1, and SMS at least CLUSTER")
 require(max(BAND, SMS) < 2**12, "BAND and SMS must be under 4,096")
 
 
+Shared: TypeAlias = Any  # that of `balanced`
 Results: TypeAlias = Output | gating.Gated
 
 
@@ -137,7 +139,7 @@ def my_tile(job: Job, output: Results) -> Tile:
 @cute.jit
 def produce(
     descriptor: TensorMap, box: Box, is_x: cutlass.Constexpr[bool],
-    output: Results, shared: balanced.Shared, mailbox: Mailbox, groups: Groups, prefetch: Int32,
+    output: Results, shared: Shared, mailbox: Mailbox, groups: Groups,
 ) -> None:  # fmt: skip
     """Keep one operand's part of every stage loading. One warp runs this for W, and one for X."""
     work, parts = divide_shared_memory(groups), 1 + (GATED and not is_x)
@@ -145,48 +147,29 @@ def produce(
     ring = producer_start()
 
     while job.rows > 0:
-        coming, inbox = collect(mailbox, inbox)
         readers = groups.tiling.columns if is_x else job.stacks
         share = balanced.my_share(is_x, readers + 1)  # only what is read once leaves L2 first
         row, rows = (job.first_x, job.rows) if is_x else (my_tile(job, output).first_w, WIDTH)
         batch = 0 if is_x or ALONG_K else job.group
+        size = parts * round_up(rows, box.rows) * TILE_K * 2  # with what the other blocks send
         for k in cutlass.range(0, cutlass.max(job.depth, 1), TILE_K, unroll=1):
-            depth = cutlass.min(cutlass.max(job.depth, 1) - k, TILE_K) if ALONG_K else TILE_K
             full = shared.full + ring.stage
             cute.arch.mbarrier_wait(shared.empty + ring.stage, ring.phase)
-            with cute.arch.elect_one():  # these bytes include what the other blocks send
-                cute.arch.mbarrier_arrive_and_expect_tx(full, parts * count_bytes(box, rows, depth))
+            with cute.arch.elect_one():
+                cute.arch.mbarrier_arrive_and_expect_tx(full, size)
                 for part in cutlass.range_constexpr(parts):  # the gate's rows, then up's
                     line = TILE_N if is_x else part * WIDTH
                     layers = balanced.layers_of(shared, work, ring.stage, line * LINE_BYTES)
                     corner = row + part * output.mD.shape[0], job.first_k + k, batch
-                    load_boxes(descriptor, box, share, corner, rows, depth, layers, full)
-                if cutlass.const_expr(ALONG_K):
-                    first = (coming.column if is_x else coming.first_x) == 0
-                    if (prefetch > 1) & (first | (prefetch > 2)) & (k < coming.depth) & (k < 512):
-                        r, n = (
-                            (coming.first_x, coming.rows)
-                            if is_x
-                            else (my_tile(coming, output).first_w, WIDTH)
-                        )
-                        load_boxes(
-                            descriptor,
-                            box,
-                            share,
-                            (r, coming.first_k + k, 0),
-                            n,
-                            TILE_K,
-                            layers,
-                            None,
-                        )
+                    load_boxes(descriptor, box, share, corner, rows, layers, full)
             ring = advance(ring, work.stages)
-        job = coming
+        job, inbox = collect(mailbox, inbox)
     drain(shared.empty, ring, work.stages)
 
 
 @cute.jit
 def multiply_rest(
-    wgmma: cute.TiledMma, acc: cute.Tensor, shared: balanced.Shared, work: Stages, ring: Ring,
+    wgmma: cute.TiledMma, acc: cute.Tensor, shared: Shared, work: Stages, ring: Ring,
     job: Job,
 ) -> Ring:  # fmt: skip
     """The k-tile in which a group ends, if ALONG_K. It gets no more WGMMAs than it needs."""
@@ -214,7 +197,7 @@ def store_piece(
 
 @cute.jit
 def consume(
-    wgmma: cute.TiledMma, output: Results, shared: balanced.Shared, mailbox: Mailbox, groups: Groups
+    wgmma: cute.TiledMma, output: Results, shared: Shared, mailbox: Mailbox, groups: Groups
 ) -> None:
     """Multiply and write the block's tiles."""
     acc, work = cute.make_rmem_tensor(TILE_M // 2, Float32), divide_shared_memory(groups)
@@ -254,13 +237,13 @@ def consume(
 @cute.kernel
 def kernel(
     w: cutlass.GridConstant[TensorMap], x: cutlass.GridConstant[TensorMap], w_box: Box, x_box: Box,
-    output: Results, wgmma: cute.TiledMma, groups: Groups, prefetch: Int32,
+    output: Results, wgmma: cute.TiledMma, groups: Groups,
 ) -> None:  # fmt: skip
     warp_idx, shared, mailbox = cute.arch.warp_idx(), balanced.allocate(), dealer.allocate_mailbox()
     if warp_idx == 0:
         primitives.prefetch_tensormap(w.get_ptr())
         primitives.prefetch_tensormap(x.get_ptr())
-        prefetch_descriptors(None if cutlass.const_expr(GATED) else output.d)
+        prefetch_descriptors(getattr(output, "d", None))
     if cute.arch.thread_idx()[0] == 32 * W_WARP:
         init_stages(shared.full, shared.empty, MAX_STAGES, 2, MMA_WARPS * cute.arch.cluster_size())
         dealer.init_mailbox(mailbox, MMA_WARPS + 2)
@@ -271,9 +254,9 @@ def kernel(
     if warp_idx >= MMA_WARPS:
         cute.arch.setmaxregister_decrease(balanced.PRODUCER_REGISTERS)
         if warp_idx == W_WARP:
-            produce(w, w_box, False, output, shared, mailbox, groups, prefetch)
+            produce(w, w_box, False, output, shared, mailbox, groups)
         elif warp_idx == X_WARP:
-            produce(x, x_box, True, output, shared, mailbox, groups, prefetch)
+            produce(x, x_box, True, output, shared, mailbox, groups)
         elif warp_idx == DEALER_WARP:
             dealer.deal(groups, mailbox, ALONG_K)
     else:
@@ -282,10 +265,10 @@ def kernel(
 
 
 def describe(mX: cute.Tensor, is_x: bool) -> tuple[TensorMap, Box]:
-    """Boxes are short along the mode that the offsets cut. Any other tile is one box, or panels."""
+    """X comes in as many boxes as a tile needs, and W in one. Or either comes in panels."""
     k_major = is_row_major(mX)
-    lines = BOX if ALONG_K or is_x else WIDTH if k_major else LINE
-    return make_descriptor(mX, lines), Box(lines, k_major)
+    rows = (BOX if is_x else WIDTH) if k_major else LINE
+    return make_descriptor(mX, rows), Box(rows, k_major)
 
 
 def make_output(mD: cute.Tensor, mProducts: cute.Tensor | None, epilogue: Epilogue) -> Results:
@@ -300,7 +283,8 @@ def make_output(mD: cute.Tensor, mProducts: cute.Tensor | None, epilogue: Epilog
 @cute.jit
 def launch(
     mA: cute.Tensor, mB: cute.Tensor, mC: None, mD: cute.Tensor, epilogue: Epilogue,
-    stream: CUstream, cluster: Int32, grain: Int32, band: Int32, prefetch: Int32, sms: Int32,
+    stream: CUstream, cluster: Int32, grain: Int32, band: Int32, dynamic: Int32, sms: Int32,
+    mCounter: cute.Tensor,  # one integer of scratch memory
     mRowEnds: cute.Tensor | None = None,  # the offsets, as (1, 1, groups)
     mKEnds: cute.Tensor | None = None,  # the same, if ALONG_K
     mProducts: cute.Tensor | None = None,  # if GATED, and the backward pass will need them
@@ -309,17 +293,20 @@ def launch(
     require(
         bool(epilogue.activation) == GATED, "GATED goes with its product: use --with form=gated"
     )
-    mOffsets = mKEnds if cutlass.const_expr(ALONG_K) else mRowEnds
+    mOffsets: cute.Tensor = mKEnds if cutlass.const_expr(ALONG_K) else mRowEnds
     (rows, depth, _), columns = mA.shape, cute.ceil_div(mD.shape[1], cluster * WIDTH)
     tiling = Tiling(columns, grain * STEP, TILE_M // (grain * STEP) * grain * STEP, band)
-    groups = Groups(mOffsets[0, 0, None], tiling, rows, depth)
+    groups = Groups(mOffsets[0, 0, None], tiling, rows, depth, mCounter, dynamic)
     w, w_box = describe(mB, is_x=False)
     x, x_box = describe(mA, is_x=True)
     output = make_output(mD, mProducts, epilogue)
     wgmma = make_wgmma(mB, mA, TILE_M, warpgroups=TILE_N // 64)
 
-    kernel(w, x, w_box, x_box, output, wgmma, groups, prefetch).launch(
-        grid=[cluster, 1, sms // cluster],  # how many tiles there are, the host does not know
+    workers = sms // cluster  # how many tiles there are, the host does not know
+    if dynamic > 0:  # each cluster's first position is its own index
+        tickets.reset(mCounter, workers, stream, DEPENDENT_LAUNCH)
+    kernel(w, x, w_box, x_box, output, wgmma, groups).launch(
+        grid=[cluster, 1, workers],
         block=[THREADS],
         cluster=[cluster, 1, 1],
         min_blocks_per_mp=1,  # without a register limit to start from, setmaxnreg is ignored
@@ -341,7 +328,7 @@ LESSON = Lesson(
     if ALONG_K
     else Access(ROW_MAJOR, EITHER_MAJOR, d=RESULT),
     teaches=("UTMALDG", "HGMMA", "SHFL", "REDUX", "UTMASTG"),
-    run_time=("CLUSTER", "GRAIN", "BAND", "PREFETCH", "SMS"),
+    run_time=("CLUSTER", "GRAIN", "BAND", "DYNAMIC", "SMS"),
     product="grouped",
     mnk=(32768, 1536, 2048),
     roles=Roles(

@@ -45,37 +45,24 @@ def in_window(first: Int32, rows: Int32, length: int) -> tuple[Int32, Int32]:
 
 @dataclass(frozen=True)
 class Box:
-    """What one copy moves. See boxes.py for how a tile lies in shared memory."""
+    """What one copy moves: 64 of K. See boxes.py for how a tile lies in shared memory."""
 
-    lines: cutlass.Constexpr[int]
+    rows: cutlass.Constexpr[int]  # a whole panel, unless they are K-major
     k_major: cutlass.Constexpr[bool]
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Along the rows, and along K."""
-        return (self.lines, LINE) if self.k_major else (LINE, self.lines)
-
-
-def count_bytes(box: Box, rows: Int32, depth: Int32) -> Int32:
-    """What the copies of a tile bring in: whole boxes, zeros included."""
-    return cute.size(cute.ceil_div((rows, depth), box.shape)) * box.lines * LINE_BYTES
 
 
 @cute.jit
 def load_boxes(
-    descriptor: TensorMap, box: Box, share: Share, corner: tuple[Int32, Int32, Int32],
-    rows: Int32, depth: Int32, layers: tuple[cute.Pointer, ...], full: cute.Pointer | None,
+    descriptor: TensorMap, box: Box, share: Share, corner: tuple[Int32, Int32, Int32], rows: Int32,
+    layers: tuple[cute.Pointer, ...], full: cute.Pointer,
 ) -> None:  # fmt: skip
-    """As many boxes as cover `rows` by `depth`. The blocks that share them take turns."""
+    """As many boxes as cover `rows`, for each layer. The blocks that share them take turns."""
     first_row, first_k, batch = corner
-    box_rows, box_depth = box.shape
     order = -1 if cutlass.const_expr(box.k_major) else 1  # TMA takes the contiguous mode first
-    for row in cutlass.range(share.rank * box_rows, rows, share.blocks * box_rows, unroll=1):
-        for k in cutlass.range_constexpr(0, len(layers) * LINE, box_depth):
-            if k == 0 or k < depth:
-                at = [first_row + row, first_k + k][::order]
-                target = layers[k // LINE] + (row + k % LINE) * LINE_BYTES
-                copy(descriptor, share, [*at, batch], target, full)
+    for row in cutlass.range(share.rank * box.rows, rows, share.blocks * box.rows, unroll=1):
+        for i in cutlass.range_constexpr(len(layers)):
+            at = [first_row + row, first_k + i * LINE][::order]
+            copy(descriptor, share, [*at, batch], layers[i] + row * LINE_BYTES, full)
 
 
 @cute.jit

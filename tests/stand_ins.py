@@ -149,7 +149,7 @@ def grouped(a, b, offsets):
     return torch.cat([*parts, a.new_zeros(total - ends[-1], b.shape[2])])
 
 
-def _grouped(activation, a, b, d, row_ends=None, k_ends=None, products=None):
+def _grouped(activation, a, b, d, counter, row_ends=None, k_ends=None, products=None):
     b, ends = (b.mT, row_ends) if k_ends is None else (b[0].T, k_ends)
     result = grouped(a[0], b, ends.flatten())
     if products is not None:

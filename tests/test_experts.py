@@ -125,7 +125,10 @@ def test_the_gate_is_fused_and_inference_stores_no_products(monkeypatch):
     x, weights = torch.ones(4, WIDTH).bfloat16(), torch.ones(4, 2)
     with torch.no_grad():
         layer("cpu")(x, torch.zeros(4, 2, dtype=torch.int64), weights)
-    assert [(it.activation, len(it.slots)) for it in launched] == [("silu", 4), (None, 4)]
+    assert [(it.activation, "products" in str(it.slots)) for it in launched] == [
+        ("silu", False),
+        (None, False),
+    ]
 
 
 @pytest.mark.parametrize("kind", list(KINDS.values())[:2], ids=list(KINDS)[:2])

@@ -266,7 +266,7 @@ def test_the_harness_passes_a_right_result_and_fails_one_wrong_element(monkeypat
     operands = cases.guarded(case, "cpu", aligned=False)
     operands.check(result := operands.run())
     result[(-1,) * result.ndim] += 1
-    with pytest.raises(reference.WrongResult, match="in group"):
+    with pytest.raises(reference.WrongResult, match=r"1 of .* elements are wrong"):
         operands.check(result)
 
 

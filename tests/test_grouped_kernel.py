@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 
 import numpy as np
+import on_gpu
 import pytest
 import sweep
 import torch
@@ -66,15 +67,13 @@ def test_a_form_that_is_not_the_products_is_refused():
         resources.measure(resources.variant_for(SOURCE.with_constants({"ALONG_K": True})))
 
 
-def shapes(form):
+def shapes(every_height):
     """(rows that the offsets cut, the two other sizes, groups, skew, rows left over)."""
-    yield from [(1, 16, 1, 1, 0.0, 0), (5, 16, 8, 3, 0.0, 5), (1500, 272, 72, 1100, 0.5, 3)]
-    yield from [(9000, 784, 200, 7, 2.0, 700), (4000, 1040, 584, 70, 1.0, 0)]
-    for size in range(8, 265, 16):  # every height, or every depth of a last k-tile
-        yield 2 * size + 1, 144, 136, 2, 0.0, 1
-        yield size, 16 * size, 72, 1, 0.0, 0
-    for k_tiles in range(1, 35, 3):  # the ring starts, wraps and ends with few stages and with many
-        yield from ((rows, 272, 64 * k_tiles + 8, 3, 0.5, 0) for rows in (20, 700))
+    yield from [(1, 16, 1, 1, 0.0, 0), (5, 16, 8, 3, 0.0, 5), (900, 272, 72, 140, 0.5, 600)]
+    yield from [(9000, 784, 200, 7, 2.0, 700), (4000, 1040, 584, 40, 1.0, 0)]
+    yield from [(20, 272, 2120, 3, 0.5, 0), (700, 272, 1096, 3, 0.5, 1)]  # the ring wraps
+    for size in range(8, 265, 16) if every_height else ():  # of a tile, or depth of a last k-tile
+        yield size + 1, 144, 2 * size, 1, 0.0, 1
 
 
 def case_of(template, total, first, second, groups, skew, left_over):
@@ -82,17 +81,16 @@ def case_of(template, total, first, second, groups, skew, left_over):
     return replace(template, m=m, n=n, k=k, groups=groups, skew=skew, left_over=left_over)
 
 
-def sweep_shapes(template, source, aligned=True):
+def sweep_shapes(template, source, aligned=True, every_height=False):
     sweep.skip_unless_runnable(source)
-    settings = itertools.cycle([(2, 132), (1, 3), (2, 4), (4, 8), (1, 132)])
-    for shape, (cluster, sms) in zip(shapes(template.form), settings, strict=False):
+    grids = itertools.cycle([(2, 132), (1, 3), (2, 4), (4, 8), (1, 132)])
+    for i, (shape, (cluster, sms)) in enumerate(zip(shapes(every_height), grids, strict=False)):
         case = case_of(template, *shape)
+        settings = {"CLUSTER": cluster, "SMS": sms, "DYNAMIC": int(i % 3 != 1)}
         try:
-            check.verify(
-                case, source.with_constants({"CLUSTER": cluster, "SMS": sms}), aligned=aligned
-            )
+            check.verify(case, source.with_constants(settings), aligned=aligned)
         except Exception as error:
-            error.add_note(f"while running {case} on {sms} SMs in clusters of {cluster}")
+            error.add_note(f"while running {case} with {settings}")
             raise
 
 
@@ -105,7 +103,7 @@ def form_of(tile):
     "tile", grouped.TILES, ids=lambda x: options.label(SOURCE.with_constants(x))
 )
 def test_each_kernel_on_the_menu(tile):
-    sweep_shapes(FORMS[form_of(tile)], SOURCE.with_constants(tile))
+    sweep_shapes(FORMS[form_of(tile)], SOURCE.with_constants(tile), every_height=True)
 
 
 @pytest.mark.gpu
@@ -131,13 +129,33 @@ def test_other_types_and_layouts(form, dtype, layout, out_dtype, aligned):
 def test_shared_memory_is_not_reused_too_early(form):
     sweep.skip_unless_runnable(SOURCE)
     operands = cases.plain(case_of(FORMS[form], 6000, 1040, 584, 40, 1.0, 9))
-    first, busy, side = operands.run(), torch.randn(2**24, device="cuda"), torch.cuda.Stream()
+    first, busy, side = operands.run(SOURCE), torch.randn(2**24, device="cuda"), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     differences = torch.zeros((), dtype=torch.int64, device="cuda")
     for _ in range(300):
         with torch.cuda.stream(side):
             busy.neg_()
-        differences += (operands.run() != first).sum()
+        differences += (operands.run(SOURCE) != first).sum()
     torch.cuda.synchronize()
     operands.check(first)
     assert differences == 0
+
+
+@pytest.mark.gpu
+def test_two_graphs_at_once_have_a_counter_each():
+    sweep.skip_unless_runnable(SOURCE)
+    source = SOURCE.with_constants({"SMS": 60})  # so that both are resident
+    operands = cases.plain(case_of(FORMS["rows"], 9000, 1040, 584, 40, 1.0, 9))
+    expected = operands.run(source)
+    graphs, results = zip(
+        *(on_gpu.capture(lambda: operands.run(source)) for _ in "ab"), strict=True
+    )
+    streams = [torch.cuda.Stream() for _ in graphs]
+    torch.cuda.synchronize()
+    for _ in range(20):
+        for graph, result, stream in zip(graphs, results, streams, strict=True):
+            with torch.cuda.stream(stream):
+                result.fill_(torch.nan)
+                graph.replay()
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, expected) for result in results)

@@ -21,6 +21,10 @@ class Placement(NamedTuple):
         return round_up(self.matrix.span_bytes, VECTOR_BYTES) if self.copied else 0
 
 
+COUNTER = Placement(Matrix("int32", (1, 1, 1), (0, 0, 0)), Form.STRIDED, copied=True)
+"""Scratch memory for a dynamic tile scheduler. Its launch gives it a value."""
+
+
 def place(problem: Problem, access: Access) -> dict[str, Placement]:
     """A placement for each operand, as for the one of A, B, C and D whose part it plays."""
     whole = dict(zip("mnk", access.whole_tiles, strict=True))

@@ -8,7 +8,7 @@ from gemmladder.errors import ArgumentError, DeviceError
 from gemmladder.planning import families
 from gemmladder.planning.device import Device
 from gemmladder.planning.family import Choice
-from gemmladder.planning.placement import place, workspace
+from gemmladder.planning.placement import COUNTER, place, workspace
 from gemmladder.planning.plan import Plan
 from gemmladder.planning.problem import Problem
 
@@ -43,6 +43,8 @@ def plan(problem: Problem, device: Device, kernel: Kernel = None) -> Plan:
     placed = place(problem, compiled.lesson.access)
     if constants.get("SLICES", 1) > 1:
         placed["workspace"] = workspace(problem, constants["SLICES"], placed["d"].form)
+    if "DYNAMIC" in constants:
+        placed["counter"] = COUNTER
     return Plan(
         compiled, {name: constants[name] for name in run_time}, device, problem, swapped, placed
     )

@@ -41,7 +41,7 @@ def collect(y: Tensor, routes: Routes) -> Tensor:
 def _move(x: Tensor, tokens: Tensor, rows: Tensor, outwards: bool) -> Tensor:
     if outwards:
         return x.index_select(0, tokens)
-    return x.index_select(0, rows.flatten()).unflatten(0, rows.shape).sum(1, dtype=x.dtype)
+    return x.index_select(0, rows.flatten()).view(*rows.shape, x.shape[1]).sum(1, dtype=x.dtype)
 
 
 class _Move(torch.autograd.Function):

@@ -1,9 +1,7 @@
 """Test products for `grouped_gemm()`."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +21,9 @@ from gemmladder.planning.planner import Kernel
 from gemmladder.planning.problem import Problem
 
 FORMS = ("rows", "k", "gated")
+
+_BAND_ELEMENTS = 2**24
+_Arguments = tuple[Tensor, Tensor, Tensor, torch.dtype, str | None, bool, Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class GroupedOperands(Operands):
         return self.case.activation or "silu" if self.case.form == "gated" else None
 
     @property
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self) -> _Arguments:
         keep = self.case.training and self.case.form == "gated"
         return self.a, self.b, self.offsets, self.out_dtype, self.activation, keep, self.out
 
@@ -149,17 +150,20 @@ class GroupedOperands(Operands):
     def rivals(self) -> dict[str, Callable[[Operands], Tensor]]:
         return {} if self.activation else {"quack": _quack}
 
-    def dense_parts(self, result: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Each group's A, B and part of `result`. The rows left over are a product with no K."""
-        a, b, total = self.a, self.b, self.case.total
-        ends = self.offsets.clamp(0, total).cummax(0).values.tolist()
-        for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
-            if b.ndim == 2:
-                yield a[:, begin:end], b[begin:end], result[group]
-            else:
-                yield a[begin:end], b[group], result[begin:end]
+    def dense_parts(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """A and B for each run of the result's rows. Those left over are a product with no K."""
+        a, b, height = self.a, self.b, self.band_height
+        ends = self.offsets.clamp(0, self.case.total).cummax(0).values.tolist()
+        for group, cut in enumerate(map(slice, [0, *ends], ends)):
+            left, right = (a[:, cut], b[cut]) if b.ndim == 2 else (a[cut], b[group])
+            yield from ((band, right) for band in left.split(height) if len(band))
         if b.ndim == 3:
-            yield a[ends[-1] :, :0], b[0, :0], result[ends[-1] :]
+            yield from ((band, b[0, :0]) for band in a[ends[-1] :, :0].split(height))
+
+    @property
+    def band_height(self) -> int:
+        """The rows that are checked at a time: float64 must fit beside a large product."""
+        return max(_BAND_ELEMENTS // max(self.case.n, self.case.k), 1)
 
     def check(
         self, result: Tensor, *,
@@ -169,15 +173,29 @@ class GroupedOperands(Operands):
             raise reference.WrongResult(
                 f"the result of {self.case} is {tuple(result.shape)} {result.dtype}"
             )
-        for group, (a, b, part) in enumerate(self.dense_parts(result)):
-            try:
-                if self.activation:
-                    _check_gate(part, a, b, self.activation)
-                elif len(a):
-                    case = Case(len(a), b.shape[1], len(b), out_dtype=self.problem.d.dtype)
-                    Operands(case, a, b, None).check(part, exact=exact)
-            except reference.WrongResult as error:
-                raise reference.WrongResult(f"in group {group}, {error}") from None
+        rows, first, end, sums, errors = result.flatten(0, -2), 0, 0, [], []
+        for a, b in self.dense_parts():
+            a, b = a.double(), b.double()
+            sums.append(a @ b)
+            errors.append(torch.zeros_like(sums[-1]) if exact else reference.summing_error(a, b))
+            end += len(a)
+            if end > first and (end - first >= self.band_height or end == len(rows)):
+                try:  # each comparison waits for the GPU, so small groups share one
+                    self._compare(rows[first:end], torch.cat(sums), torch.cat(errors), exact)
+                except reference.WrongResult as error:
+                    raise reference.WrongResult(f"from row {first} on, {error}") from None
+                first, sums, errors = end, [], []
+
+    def _compare(self, result: Tensor, sums: Tensor, errors: Tensor, exact: bool) -> None:
+        if not self.activation:
+            return reference.compare(result, sums, None if exact else errors)
+        # Both products are rounded to the result's type before the gate, as torch's would be.
+        stored = torch.finfo(result.dtype)
+        errors = errors + stored.eps / 2 * (sums.abs() + errors + stored.smallest_normal)
+        (g, u), (g_error, u_error) = sums.chunk(2, 1), errors.chunk(2, 1)
+        error = reference.activation_error(g, g_error) * (u.abs() + u_error)
+        error += gate(self.activation, g, u_error).abs()
+        reference.compare(result, gate(self.activation, g, u), error)
 
     def guarded(self, aligned: bool) -> "GroupedOperands":
         """What lies past the last group is NaN too."""
@@ -191,16 +209,6 @@ class GroupedOperands(Operands):
         unwritten = a.new_full(case.shape, torch.nan, dtype=self.out_dtype)
         out, out_buffer = embed(unwritten, SENTINEL, aligned)
         return replace(self, a=a, b=b, out=out, out_buffer=out_buffer)
-
-
-def _check_gate(result: Tensor, a: Tensor, b: Tensor, activation: str) -> None:
-    """Both products are rounded to the result's type before the gate, as torch's would be."""
-    a, b, stored = a.double(), b.double(), torch.finfo(result.dtype)
-    products, summing = a @ b, reference.summing_error(a, b)
-    errors = summing + stored.eps / 2 * (products.abs() + summing + stored.smallest_normal)
-    (g, u), (g_error, u_error) = products.chunk(2, 1), errors.chunk(2, 1)
-    error = reference.activation_error(g, g_error) * (u.abs() + u_error)
-    reference.compare(result, gate(activation, g, u), error + gate(activation, g, u_error).abs())
 
 
 def _quack(operands: Operands) -> Tensor:

@@ -6,6 +6,7 @@ from gemmladder.catalog import Constants
 from gemmladder.errors import DeviceError
 from gemmladder.planning.device import Device
 from gemmladder.planning.family import Choice
+from gemmladder.planning.placement import round_up
 from gemmladder.planning.problem import Problem
 
 PRODUCT = "grouped"
@@ -14,11 +15,14 @@ LESSON = "19-grouped"
 # out more evenly, and deep ones read longer runs of memory.
 _FEW_ROWS = {"TILE_M": 64, "TILE_N": 64, "TILE_K": 128, "BOX": 16}
 _FEW_GATED_ROWS = {**_FEW_ROWS, "TILE_N": 128, "GATED": True}
-_SHORT_SUMS = {"ALONG_K": True, "BOX": 16}
-TILES: tuple[Constants, ...] = (
-    {}, {"GATED": True}, {"ALONG_K": True}, _FEW_ROWS, _FEW_GATED_ROWS, _SHORT_SUMS,
-)  # fmt: skip
-_SHORT = 16  # the mean size of a group, up to which the last three are faster
+TILES: tuple[Constants, ...] = ({}, {"GATED": True}, {"ALONG_K": True}, _FEW_ROWS, _FEW_GATED_ROWS)
+
+_FEW = 16  # rows in a group, on average
+_WIDE = 128  # the columns of a block's tile
+_MOST_WASTE = (
+    1.15  # the work of a pair of blocks, over that of single ones, for which multicast pays
+)
+_LONG_FLOPS = 3e10  # from here on, dynamic scheduling gains more than resetting its counter costs
 
 
 def form_of(problem: Problem) -> Constants:
@@ -39,12 +43,15 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
-    (m, _, k, _), tile = problem.mnkl, form_of(problem)
-    along_k = "ALONG_K" in tile
-    groups = problem.operands["k_ends" if along_k else "row_ends"].shape[2]
-    short = (k if along_k else m) <= _SHORT * groups
-    if short:
-        tile = _SHORT_SUMS if along_k else _FEW_GATED_ROWS if tile else _FEW_ROWS
-    cluster = 2 if device.resident_clusters(2) and (along_k or not short) else 1
-    settings = {"CLUSTER": cluster, "SMS": cluster * device.resident_clusters(cluster)}
+    (m, _, k, _), n, tile = problem.mnkl, problem.b.shape[0], form_of(problem)
+    few_rows = "ALONG_K" not in tile and m <= _FEW * problem.b.shape[2]
+    if few_rows:
+        tile = _FEW_GATED_ROWS if tile else _FEW_ROWS
+    suits_pairs = round_up(n, 2 * _WIDE) <= _MOST_WASTE * round_up(n, _WIDE)
+    cluster = 2 if suits_pairs and not few_rows and device.resident_clusters(2) else 1
+    settings = {
+        "CLUSTER": cluster,
+        "DYNAMIC": int(2 * m * n * k >= _LONG_FLOPS),
+        "SMS": cluster * device.resident_clusters(cluster),
+    }
     yield Choice(LESSON, tile, settings, batch_invariant=True)
