@@ -145,12 +145,17 @@ def count_tiles(shape: cute.Shape, across: Int32) -> cute.Shape:
 
 
 def find_work(shape: cute.Shape, across: Int32, split: Int32) -> Work:
-    """Workers are numbered along N, then along K, and then from team to team."""
+    """Workers are numbered along N, then along K, and then from team to team.
+
+    The teams go along the result's shorter side first, so those that share lines run together.
+    """
     worker = cute.arch.thread_idx()[0] // WORKER
     team = (Int64(cute.arch.block_idx()[0]) * (THREADS // WORKER) + worker) >> log2(across * split)
     tiles_m, tiles_n, _ = count_tiles(shape, across)
     seat, part = worker & (across - 1), (worker >> log2(across)) & (split - 1)
-    return Work(*unravel(team, tiles_m, tiles_n), seat, across, part, split)
+    near, far, batch = unravel(team, cutlass.min(tiles_m, tiles_n), cutlass.max(tiles_m, tiles_n))
+    tile_m = Int32(cutlass.select_(tiles_m <= tiles_n, near, far))
+    return Work(tile_m, near + far - tile_m, batch, seat, across, part, split)
 
 
 def lane_place() -> tuple[Int32, Int32]:

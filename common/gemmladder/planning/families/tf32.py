@@ -28,6 +28,7 @@ _TILE_M, _TILE_K = 128, 32
 _LAUNCH_US, _WORKSPACE_US = 2.5, 4.5
 # The epilogue, which no main loop hides, for each column of a tile
 _STORE_US, _GATHER_US = 0.014, 0.007
+_LATE_A_US = 0.085  # more for a narrow k-tile, if A comes from memory or through registers
 _CROWDING_US = 0.004  # more, if a warp's store spreads over 8 lines and not 4
 
 
@@ -54,12 +55,15 @@ def _timed(problem: Problem, device: Device, transposed: bool) -> Iterator[tuple
     # A thread holds two rows and many columns, so an addend costs most if it varies along those.
     gathers = problem.c is not None and problem.c.strides[0 if transposed else 1] != 0
     column_us = _STORE_US + _GATHER_US * gathers
+    through_registers = (problem.b if transposed else problem.a).strides[1] != 1
     crowding_us = 0 if transposed else _CROWDING_US
 
     for index, ((tile_n, cluster), step_us) in enumerate(_STEP_US.items()):
         room = device.resident_clusters(cluster)
         if not room or (cluster > 1 and rows <= _TILE_M) or tile_n >= 2 * max(columns, 32):
             continue  # half of it would lie past the edge
+        if tile_n <= 128 and (rows >= 2 * columns or through_registers):
+            step_us += _LATE_A_US
         tiles = ceil(rows / (cluster * _TILE_M)) * ceil(columns / tile_n) * batch
         for slices in slicing.counts(problem, tiles, _TILE_K, (room,)):
             waves, steps = ceil(tiles * slices / room), ceil(k / _TILE_K / slices)
