@@ -33,9 +33,10 @@ def check(
         if dtype_name(dtype) not in ALL_TYPES:
             raise ArgumentError(f"{name} must be bfloat16, float16 or float32, not {dtype}")
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+        remedy = "flatten a's leading dimensions" if a.ndim > 2 else "for a weight, pass weight.T"
         raise ArgumentError(
             f"a is {tuple(a.shape)} and b is {tuple(b.shape)}: they must be (M, K) and (K, N); "
-            "for a weight of (N, K), pass weight.T"
+            f"{remedy}"
         )
     shape = a.shape[0], b.shape[1]
     if c is not None and not arguments.broadcasts(tuple(c.shape), shape):
@@ -72,7 +73,7 @@ def recipe_of(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str:
     raise ArgumentError(
         f"scale_a is {given[0]} and scale_b is {given[1]}, but for a of {(m, k)} and b of {(k, n)} "
         f"they must have one element each, or be {rows[0]} and {rows[1]} for row scales, or "
-        f"{blocks[0]} and {blocks[1]} for block scales; for weight.T, pass its scales' .T too"
+        f"{blocks[0]} and {blocks[1]} for block scales. Reshape, transpose or expand() them to fit"
     )
 
 
