@@ -18,9 +18,10 @@ from dataclasses import replace
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
+from gemmladder.blocks import budget
 from gemmladder.blocks.launch import let_next_kernel_start, wait_for_previous_kernel
 from gemmladder.blocks.mma import make_wgmma
 from gemmladder.blocks.ring import Ring, advance, consumer_start, producer_start, release
@@ -34,9 +35,11 @@ from gemmladder.kernels.scales import (
     Scales,
     Tables,
     allocate_scales,
+    apply_row_scales,
     finish_loads,
     load_scales,
-    take_scales,
+    make_tables,
+    take_block_scales,
 )
 from gemmladder.kernels.scheduler import Schedule, count_workers, make_schedule
 from gemmladder.lesson import (
@@ -57,40 +60,56 @@ TILE_N = 256
 TILE_K = 128  # as many bytes as lesson 13's 64
 PARTS = 2  # a tile's columns are summed in this many parts, so that a partial sum fits in registers
 PROMOTE = True  # False leaves the whole sum to the tensor cores
-DEFER_STORES = True  # applies where a 16-bit result fits in registers beside the sums
+LOOK_AHEAD = True  # whether to test the next stage's barrier while the WGMMAs run
 MAX_STAGES = 8  # as many as fit beside the epilogue's buffers, up to this
 DEPENDENT_LAUNCH = True
 CLUSTER = 2  # blocks above one another, which share their tile of B
 BAND = 16  # the height of the scheduler's bands, in tiles
 SMS = 132  # the library passes the GPU's own count
-PEEK = False
-AT = 4
-
-lesson_13 = with_constants(
-    lesson_13, TILE_M=TILE_M, TILE_N=TILE_N, TILE_K=TILE_K, INPUT_BYTES=1, MAX_STAGES=MAX_STAGES,
-    DEPENDENT_LAUNCH=DEPENDENT_LAUNCH, CLUSTER=CLUSTER, BAND=BAND, SMS=SMS,
-)  # fmt: skip
-
-MMA_WARPS, THREADS = lesson_13.MMA_WARPS, lesson_13.THREADS
-MMA_N = TILE_N // PARTS if PROMOTE else TILE_N
-SUM_REGISTERS = (TILE_N + PROMOTE * MMA_N) // 2
-DEFERS = DEFER_STORES and SUM_REGISTERS + TILE_N // 4 <= 200
 
 require(TILE_M == 128, "TILE_M must be 128: one warpgroup multiplies while the other promotes")
 require(TILE_K == BLOCK, "TILE_K must be 128: a k-tile is one block of scales")
 require(PARTS >= 1 and TILE_N % (16 * PARTS) == 0, "PARTS must cut TILE_N into multiples of 16")
-require(SUM_REGISTERS <= 192, "the two sums do not fit in the registers: use more PARTS")
+
+lesson_13 = with_constants(
+    lesson_13, TILE_M=TILE_M, TILE_N=TILE_N, TILE_K=TILE_K, INPUT_BYTES=1, MAX_STAGES=MAX_STAGES,
+    DEFER_STORES=not PROMOTE, DEPENDENT_LAUNCH=DEPENDENT_LAUNCH,
+    CLUSTER=CLUSTER, BAND=BAND, SMS=SMS,
+)  # fmt: skip
+
+MMA_WARPS, THREADS = lesson_13.MMA_WARPS, lesson_13.THREADS
+MMA_N = TILE_N // PARTS if PROMOTE else TILE_N
+
+require(
+    not PROMOTE or (TILE_N + MMA_N) // 2 <= 192,
+    "the accumulator and a partial sum do not fit in the registers: use more PARTS",
+)
+
+
+def allocate_ring(tables: Tables, shared: lesson_13.Shared) -> Scales:
+    """The scales get what lesson 13 leaves of shared memory, which is nearly 3 KB or more."""
+    if not tables.by_block:
+        return allocate_scales((TILE_M, TILE_N), 1, 1, MMA_WARPS)
+    # A tile steps back by whole pieces, so no piece has columns in two blocks of B.
+    group_n = math.gcd(cute.size(shared.sD, mode=[1]), MMA_N)
+    slots = (shared.sD, *pieces.each(shared.sC))
+    used = lesson_13.count_stages(shared) * lesson_13.STAGE_BYTES
+    used += MMA_WARPS * sum(cute.size(x) * pieces.element_bytes(x) for x in slots)
+    entries = 4 if budget.BLOCK_BYTES - used < 4096 else 8
+    return allocate_scales((TILE_M, TILE_N), group_n, entries, MMA_WARPS)
 
 
 @cute.jit
 def produce_scales(
-    tables: Tables, scales: Scales, output: Output, schedule: Schedule, k_tiles: Int32,
-    piece_n: cutlass.Constexpr[int],
-) -> None:  # fmt: skip
+    tables: Tables, scales: Scales, output: Output, schedule: Schedule, k_tiles: Int32
+) -> None:
     """Keep the ring of scales loading, from one tile into the next. One warp runs this."""
+    first, stride = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
+    piece_n = lesson_13.divide_shared_memory(output.mC, output.mD).piece_n
     at = producer_start()
     wait_for_previous_kernel(DEPENDENT_LAUNCH)
-    for position in range(cute.arch.block_idx()[1], schedule.positions, cute.arch.grid_dim()[1]):
+
+    for position in range(first, schedule.positions, stride):
         (row, column, _), strips_back, pieces_back = lesson_13.my_tile(schedule, position, output)
         corner = row * TILE_M - 16 * strips_back, column * TILE_N - piece_n * pieces_back
         for k_block in cutlass.range(k_tiles if scales.by_block else 1, unroll=1):
@@ -99,88 +118,60 @@ def produce_scales(
 
 
 def start_partial_sum(
-    tiled_mma: cute.TiledMma, partial: cute.Tensor, tCrX: cute.Tensor, tCrY: cute.Tensor, lo=0, hi=4
+    tiled_mma: cute.TiledMma, partial: cute.Tensor, tCrX: cute.Tensor, tCrY: cute.Tensor
 ) -> None:
     """The four WGMMAs of 128 of K. The first overwrites `partial`, so the sum stays short."""
     mma = cute.make_mma_atom(tiled_mma.op)
-    if lo == 0:
-        warpgroup.fence()  # WGMMA must not overtake the reads of the last partial sum
-    for k_block in range(lo, hi):
+    warpgroup.fence()  # WGMMA must not overtake the reads of the last partial sum
+    for k_block in range(cute.size(tCrX, mode=[2])):
         mma.set(warpgroup.Field.ACCUMULATE, k_block > 0)
         cute.gemm(mma, partial, tCrX[None, None, k_block], tCrY[None, None, k_block], partial)
-    if hi == 4 and lo < 4:
-        warpgroup.commit_group()
+    warpgroup.commit_group()
 
 
-def promote(acc: cute.Tensor, partial: cute.Tensor, factors: cute.Tensor | None) -> None:
-    """acc += partial * factors: one instruction for each value, with or without block scales.
+def promote(acc: cute.Tensor, partial: cute.Tensor, factors: cute.Tensor) -> None:
+    """acc += partial * factors, in one instruction for each value.
 
     It is written in PTX, which the compiler leaves in its place. A plain `+=` may be moved below
     the next WGMMA, and then two partial sums need registers at once.
     """
     ptx = "fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2};"
     for i in range(cute.size(acc)):
-        terms = [partial[i], Float32(1) if factors is None else factors[i], acc[i]]
+        terms = [partial[i], factors[i], acc[i]]
         acc[i] = cute.arch.inline_ptx(ptx, write_only_types=[Float32], read_only_args=terms)
 
 
 @cute.jit
 def multiply(
     tiled_mma: cute.TiledMma, acc: cute.Tensor, shared: lesson_13.Shared, scales: Scales,
-    rings: tuple[Ring, Ring], begin: Int32, end: Int32,
+    ring: Ring, at: Ring, k_tiles: Int32,
 ) -> tuple[Ring, Ring]:  # fmt: skip
-    """Steps `begin` to `end` of a tile's main loop."""
-    ring, at = rings
-    if cutlass.const_expr(not PROMOTE):
-        return lesson_13.multiply(tiled_mma, acc, shared, ring, begin, end), at
-    group = cute.arch.warp_idx() // 4
-    thr_mma = tiled_mma.get_slice(group * 128)
-    tCrA = tiled_mma.make_fragment_A(thr_mma.partition_A(shared.sA))  # (MMA, 1, MMA_K, stages)
-    tCrB = tiled_mma.make_fragment_B(thr_mma.partition_B(shared.sB))  # (MMA, PARTS, MMA_K, stages)
-    tCrB = cute.logical_divide(tCrB, (None, 1))
-    mine = tiled_mma.get_slice(cute.arch.thread_idx()[0])
+    """A tile's main loop, with promotion. `ring` is the place in the stages, `at` in the scales."""
+    thr_mma = tiled_mma.get_slice(cute.arch.warp_idx() // 4 * 128)
+    tCrA = tiled_mma.make_fragment_A(thr_mma.partition_A(shared.sA))  # (MMA, 1, 4, stages)
+    tCrB = tiled_mma.make_fragment_B(thr_mma.partition_B(shared.sB))
+    tCrB = cute.logical_divide(tCrB, (None, 1))  # (MMA, (1, PARTS), 4, stages)
     partial = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, MMA_N)), Float32)
+    acc.fill(0.0)  # (MMA, 1, PARTS)
+    arrived = Boolean(False)
 
-    ready = cutlass.Boolean(False)
-    if cutlass.const_expr(not PEEK):
-        if begin < end:
-            cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
-    for step in cutlass.range(begin, end, unroll=1):
-        if cutlass.const_expr(PEEK):
-            if not ready:
-                cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
-        factors = None
+    for _ in cutlass.range(k_tiles, unroll=1):
+        stage = ring.stage
+        if not arrived:
+            cute.arch.mbarrier_wait(shared.full + stage, ring.phase)
+        ring = advance(ring, lesson_13.count_stages(shared))
         for part in cutlass.range_constexpr(PARTS):
-            a, b = tCrA[None, None, None, ring.stage], tCrB[None, (None, part), None, ring.stage]
-            start_partial_sum(tiled_mma, partial, a, b, 0, AT)
-            if cutlass.const_expr(scales.by_block and part == 0):  # while the WGMMAs run
-                factors, at = take_scales(scales, at, mine)
+            a, b = tCrA[None, None, None, stage], tCrB[None, (None, part), None, stage]
+            start_partial_sum(tiled_mma, partial, a, b)
+            if cutlass.const_expr(part == 0):  # these two cost nothing while the WGMMAs run
+                factors, at = take_block_scales(scales, at, tiled_mma)
+            if cutlass.const_expr(part == PARTS - 1 and LOOK_AHEAD):
+                arrived = cute.arch.mbarrier_test_wait(shared.full + ring.stage, ring.phase)
+            warpgroup.wait_group(0)  # from here on, only the other warpgroup's WGMMAs run
             if cutlass.const_expr(part == PARTS - 1):
-                ring = advance(ring, lesson_13.count_stages(shared))
-                if cutlass.const_expr(PEEK):
-                    ready = cute.arch.mbarrier_test_wait(shared.full + ring.stage, ring.phase)
-                elif step + 1 < end:
-                    cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
-            start_partial_sum(tiled_mma, partial, a, b, AT, 4)
-            warpgroup.wait_group(0)  # the other warpgroup's WGMMAs run from here on
-            if cutlass.const_expr(part == PARTS - 1):
-                release(shared.empty, ring.previous)
-            promote(
-                acc[None, 0, part],
-                partial,
-                factors[None, 0, part] if cutlass.const_expr(scales.by_block) else None,
-            )
+                release(shared.empty, stage)
+            promote(acc[None, 0, part], partial, factors[None, 0, part])
     return ring, at
-
-
-def apply_row_scales(
-    acc: cute.Tensor, scales: Scales, at: Ring, thr_mma: cute.ThrMma, swapped: bool = False
-) -> Ring:
-    """These are the same all along K, so they wait until the sum is complete."""
-    factors, at = take_scales(scales, at, thr_mma, swapped)
-    for i in range(cute.size(acc)):
-        acc[i] *= factors[i]
-    return at
 
 
 @cute.jit
@@ -190,34 +181,32 @@ def consume(
 ) -> None:  # fmt: skip
     """Multiply and write the block's tiles."""
     first, stride = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
-    output = output._replace(epilogue=replace(output.epilogue, alpha=Float32(1)))  # folds away
+    output = output._replace(epilogue=replace(output.epilogue, alpha=Float32(1)))  # it folds away
     slots = shared.sC, shared.sD, shared.addend_full
     writer = pieces.Writer(output, *slots, (TILE_M, TILE_N), MMA_WARPS)
     acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, TILE_N)), Float32)
-    tCrD, defers = pieces.make_result(writer), DEFERS and lesson_13.can_defer(output)
+    tCrD, defers = pieces.make_result(writer), lesson_13.can_defer(output)
     ring, at, tiles_done = consumer_start(), consumer_start(), Int32(0)
     wait_for_previous_kernel(DEPENDENT_LAUNCH)
     let_next_kernel_start(DEPENDENT_LAUNCH)
 
     for position in range(first, schedule.positions, stride):
-        tile, step = lesson_13.my_tile(schedule, position, output), Int32(0)
+        tile = lesson_13.my_tile(schedule, position, output)
         bias = pieces.prefetch_addend(writer, tile)
         if cutlass.const_expr(PROMOTE):
-            acc.fill(0.0)
-        if cutlass.const_expr(defers):
-            if position > first:  # the last tile's result leaves, a piece for each k-tile
+            ring, at = multiply(tiled_mma, acc, shared, scales, ring, at, k_tiles)
+        else:  # lesson 13's main loop, during which the last tile's result leaves
+            step = Int32(0)
+            if cutlass.const_expr(defers) and position > first:
                 last_tile = lesson_13.my_tile(schedule, position - stride, output)
                 for piece in cutlass.range_constexpr(pieces.count_pieces(writer)):
                     end = cutlass.min(step + 2, k_tiles)
-                    ring, at = multiply(tiled_mma, acc, shared, scales, (ring, at), step, end)
+                    ring, step = lesson_13.multiply(tiled_mma, acc, shared, ring, step, end), end
                     pieces.store_result(writer, tCrD, last_tile, piece)
-                    step = end
-        ring, at = multiply(tiled_mma, acc, shared, scales, (ring, at), step, k_tiles)
-        if cutlass.const_expr(not PROMOTE):
+            ring = lesson_13.multiply(tiled_mma, acc, shared, ring, step, k_tiles)
             warpgroup.wait_group(0)
             release(shared.empty, ring.previous)
-        if cutlass.const_expr(not scales.by_block):
-            at = apply_row_scales(acc, scales, at, tiled_mma.get_slice(cute.arch.thread_idx()[0]))
+        at = apply_row_scales(acc, scales, at, tiled_mma)
 
         if cutlass.const_expr(defers) and position + stride < schedule.positions:
             for piece in cutlass.range_constexpr(pieces.count_pieces(writer)):
@@ -237,13 +226,7 @@ def kernel(
     if warp_idx == 0:
         prefetch_descriptors(*inputs, *pieces.each(output.c), *pieces.each(output.d))
     shared = lesson_13.allocate(inputs, output)
-    piece_n = cute.size(
-        shared.sD, mode=[1]
-    )  # a tile steps back by pieces, so none spans two blocks
-    group_n, entries = (
-        (math.gcd(piece_n, MMA_N), 4) if tables.by_block else (1, 1)
-    )  # in lesson 13's last 3 KB
-    scales = allocate_scales((TILE_M, TILE_N), group_n, entries, MMA_WARPS)
+    scales = allocate_ring(tables, shared)
     lesson_13.init_barriers(shared)
 
     if warp_idx >= MMA_WARPS:
@@ -251,7 +234,7 @@ def kernel(
         if warp_idx == MMA_WARPS:
             lesson_13.produce(inputs, output, shared, schedule, k_tiles)
         elif warp_idx == MMA_WARPS + 1:
-            produce_scales(tables, scales, output, schedule, k_tiles, piece_n)
+            produce_scales(tables, scales, output, schedule, k_tiles)
     else:
         cute.arch.setmaxregister_increase(lesson_13.CONSUMER_REGISTERS)
         consume(tiled_mma, output, shared, scales, schedule, k_tiles)
@@ -263,8 +246,7 @@ def launch(
     epilogue: Epilogue, stream: CUstream, cluster: Int32, band: Int32, sms: Int32,
     mScaleA: cute.Tensor, mScaleB: cute.Tensor,
 ) -> None:  # fmt: skip
-    tables = Tables(mScaleA, mScaleB)
-    require(PROMOTE or not tables.by_block, "block scales need PROMOTE, which is what applies them")
+    tables = make_tables(mScaleA, mScaleB, PROMOTE)
     stages, piece_n, _ = lesson_13.divide_shared_memory(mC, mD)
     inputs = lesson_13.make_inputs(mA, mB, stages)
     output = pieces.make_output(mC, mD, piece_n, epilogue)
@@ -293,7 +275,7 @@ LESSON = Lesson(
     product="scaled",
     roles=Roles(
         load=[MMA_WARPS, MMA_WARPS + 1], multiply=range(MMA_WARPS), persistent=True,
-        defers_stores=DEFERS,
+        defers_stores=not PROMOTE,
     ),
 )  # fmt: skip
 

@@ -1,13 +1,12 @@
 """Lesson 18 for a few rows: lesson 14's swapped operands and split K, with scales and promotion.
 
-The time is that of reading the weight, which FP8 halves. The tensor cores have time to spare, so
-this kernel always promotes. Each block scales its own part of the sum, so the exchange of sums, the
-slices and the epilogue are lesson 14's as they stand.
+The time is that of reading the weight, which FP8 halves. Each block scales its own part of the
+sum, so the exchange of sums, the slices and the epilogue are lesson 14's as they stand.
 """
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from gemmladder.blocks.cluster import sync_cluster
@@ -18,18 +17,21 @@ from gemmladder.blocks.slices import add_slices, no_epilogue
 from gemmladder.blocks.tma import prefetch_descriptors
 from gemmladder.epilogue import Epilogue
 from gemmladder.kernels import split_k as lesson_14
-from gemmladder.kernels.fp8 import apply_row_scales, promote, start_partial_sum
+from gemmladder.kernels.fp8 import promote, start_partial_sum
 from gemmladder.kernels.scales import (
     BLOCK,
     Scales,
     Tables,
     allocate_scales,
+    apply_row_scales,
     finish_loads,
     load_scales,
-    take_scales,
+    make_tables,
+    take_block_scales,
 )
 from gemmladder.lesson import (
     ANY_STRIDES,
+    FAST_ACCUM,
     FP8_TYPES,
     HOPPER,
     ROW_MAJOR,
@@ -44,10 +46,10 @@ TILE_M = 16  # WGMMA's N
 TILE_N = 64  # WGMMA's M: one consumer warpgroup for every 64
 TILE_K = 256
 STAGES = 5
+PROMOTE = True  # False leaves the whole sum to the tensor cores
 DEPENDENT_LAUNCH = True
 PREFETCH_MB = 8  # of B, which the grid brings into L2 while the previous kernel ends
 LEAD = 3  # the next kernel may start when this many k-tiles are left to load
-PEEK = True
 SPLIT = 2  # blocks in a cluster
 SLICES = 1  # clusters for each tile
 
@@ -62,7 +64,8 @@ DEPTH = TILE_K // BLOCK  # the partial sums of a k-tile
 
 require(TILE_K % BLOCK == 0, "TILE_K must be 128 or 256: whole blocks of scales")
 require(
-    (1 + DEPTH) * TILE_M // 2 <= 192, "the sums do not fit in the registers: use a smaller tile"
+    (1 + PROMOTE * DEPTH) * TILE_M // 2 <= 192,
+    "the sums do not fit in the registers: use a smaller tile",
 )
 
 
@@ -82,38 +85,31 @@ def produce_scales(tables: Tables, scales: Scales, work: lesson_14.Work) -> None
 def multiply(
     tiled_mma: cute.TiledMma, shared: lesson_14.Shared, scales: Scales, steps: Int32
 ) -> cute.Tensor:
-    """The main loop. Returns this thread's part of the scaled B A^T, over the block's part of K."""
+    """The main loop, with promotion. Returns this thread's part of the block's B A^T."""
     thr_mma = tiled_mma.get_slice(cute.arch.warp_idx() // 4 * 128)
     tCrB = tiled_mma.make_fragment_A(thr_mma.partition_A(shared.sB))  # (MMA, 1, MMA_K, STAGES)
     tCrA = tiled_mma.make_fragment_B(thr_mma.partition_B(shared.sA))
     tCrB, tCrA = (cute.logical_divide(x, (None, None, BLOCK // 32)) for x in (tCrB, tCrA))
-    mine = tiled_mma.get_slice(cute.arch.thread_idx()[0])
     acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_N, TILE_M)), Float32)
     partials = [cute.make_rmem_tensor(acc.shape, Float32) for _ in range(DEPTH)]
     acc.fill(0.0)
-    ring, at = consumer_start(), consumer_start()
+    ring, at, arrived = consumer_start(), consumer_start(), Boolean(False)
 
-    ready = cutlass.Boolean(False)
     for _ in cutlass.range(steps, unroll=1):
-        if not ready:
+        if not arrived:
             cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
-        for i in cutlass.range_constexpr(DEPTH):
+        for i in cutlass.range_constexpr(DEPTH):  # the second runs while the first is promoted
             block = (None, None, (None, i), ring.stage)
             start_partial_sum(tiled_mma, partials[i], tCrB[block], tCrA[block])
         ring = advance(ring, STAGES)
-        if cutlass.const_expr(PEEK):
-            ready = cute.arch.mbarrier_test_wait(shared.full + ring.stage, ring.phase)
+        arrived = cute.arch.mbarrier_test_wait(shared.full + ring.stage, ring.phase)
         for i in cutlass.range_constexpr(DEPTH):
-            factors = None
-            if cutlass.const_expr(scales.by_block):
-                factors, at = take_scales(scales, at, mine, swapped=True)
+            factors, at = take_block_scales(scales, at, tiled_mma, swapped=True)
             warpgroup.wait_group(DEPTH - 1 - i)
             if cutlass.const_expr(i == DEPTH - 1):
                 with cute.arch.elect_one():
                     cute.arch.mbarrier_arrive(shared.empty + ring.previous)
             promote(acc, partials[i], factors)
-    if cutlass.const_expr(not scales.by_block):
-        apply_row_scales(acc, scales, at, mine, swapped=True)
     return acc
 
 
@@ -141,7 +137,11 @@ def kernel(
         sync_cluster()
     else:
         wait_for_previous_kernel(DEPENDENT_LAUNCH)
-        acc = multiply(tiled_mma, shared, scales, work.steps)
+        if cutlass.const_expr(PROMOTE):
+            acc = multiply(tiled_mma, shared, scales, work.steps)
+        else:
+            acc = lesson_14.multiply(tiled_mma, shared, work.steps)
+        apply_row_scales(acc, scales, consumer_start(), tiled_mma, swapped=True)
         sync_cluster()
         owner = warp_idx % split
         if owner == cute.arch.block_idx_in_cluster():
@@ -174,7 +174,7 @@ def launch(
     epilogue: Epilogue, stream: CUstream, split: Int32, slices: Int32,
     mScaleA: cute.Tensor, mScaleB: cute.Tensor, mWorkspace: cute.Tensor | None = None,
 ) -> None:  # fmt: skip
-    tables = Tables(mScaleA, mScaleB)
+    tables = make_tables(mScaleA, mScaleB, PROMOTE)
     if cutlass.const_expr(mWorkspace is None):
         launch_product(mA, mB, mC, mD, tables, epilogue, stream, split, slices)
     else:
@@ -191,6 +191,7 @@ LESSON = Lesson(
     teaches=("UTMALDG", "QGMMA", "LDGSTS", "STAS"),
     run_time=("SPLIT", "SLICES"),
     mnk=(16, 8192, 4096),
+    precision=None if PROMOTE else FAST_ACCUM,
     product="scaled",
     roles=Roles(load=[MMA_WARPS, MMA_WARPS + 1], multiply=range(MMA_WARPS), split=SPLIT),
 )

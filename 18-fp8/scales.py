@@ -16,10 +16,9 @@ from cutlass.cute.nvgpu import cpasync
 
 from gemmladder.blocks.mma import transposed
 from gemmladder.blocks.ring import Ring, advance, init_stages
+from gemmladder.lesson import require
 
-BLOCK = (
-    128  # a block of B is this many columns by this much of K, and a block of A is one row of it
-)
+BLOCK = 128  # a block of B is 128 of K by 128 columns, and a block of A is 128 of K in one row
 
 
 class Tables(NamedTuple):
@@ -48,6 +47,12 @@ class Scales(NamedTuple):
     @property
     def by_block(self) -> bool:
         return bool(self.group_n > 1)
+
+
+def make_tables(mScaleA: cute.Tensor, mScaleB: cute.Tensor, promotes: bool) -> Tables:
+    tables = Tables(mScaleA, mScaleB)
+    require(promotes or not tables.by_block, "block scales need PROMOTE, which applies them")
+    return tables
 
 
 def allocate_scales(tile: tuple[int, int], group_n: int, entries: int, readers: int) -> Scales:
@@ -116,27 +121,56 @@ def finish_loads() -> None:
     cute.arch.cp_async_wait_group(0)
 
 
-def take_scales(
-    scales: Scales, at: Ring, thr_mma: cute.ThrMma, swapped: bool = False
-) -> tuple[cute.Tensor, Ring]:
-    """The next entry, as a factor for each value of this thread's accumulator.
+def my_scales(
+    scales: Scales, entry: Int32, tiled_mma: cute.TiledMma, swapped: bool
+) -> list[cute.Tensor]:
+    """The row's scale and the column's, for each value of this thread's accumulator.
 
-    The scales are seen as two whole tiles whose strides of 0 repeat them, so they are partitioned
-    as the result is. The compiler reads each scale once, and keeps one copy of equal factors.
+    Strides of 0 spread each kind over a whole tile, which is then partitioned as the result is.
     """
-    sRows, sGroups = scales.sRows[None, at.stage], scales.sGroups[None, at.stage]
+    sRows, sGroups = scales.sRows[None, entry], scales.sGroups[None, entry]
     shape = cute.size(sRows), (scales.group_n, cute.size(sGroups))
     tiles = (
         cute.make_tensor(sRows.iterator, cute.make_layout(shape, stride=(1, (0, 0)))),
         cute.make_tensor(sGroups.iterator, cute.make_layout(shape, stride=(0, (0, 1)))),
     )
-    tCsRows, tCsGroups = (thr_mma.partition_C(transposed(x) if swapped else x) for x in tiles)
-    factors = cute.make_rmem_tensor(cute.product_each(tCsRows.shape), Float32)
+    thr_mma = tiled_mma.get_slice(cute.arch.thread_idx()[0])
+    return [thr_mma.partition_C(transposed(tile) if swapped else tile) for tile in tiles]
 
+
+def take_scales(
+    scales: Scales, at: Ring, tiled_mma: cute.TiledMma, swapped: bool
+) -> tuple[cute.Tensor, Ring]:
+    """The next entry, as a factor for each value of this thread's accumulator."""
+    tCsRows, tCsGroups = my_scales(scales, at.stage, tiled_mma, swapped)
+    factors = cute.make_rmem_tensor(cute.product_each(tCsRows.shape), Float32)
     cute.arch.mbarrier_wait(scales.full + at.stage, at.phase)
-    for i in range(cute.size(factors)):
+    for i in range(cute.size(factors)):  # the compiler reads a scale once, and merges equal factors
         factors[i] = tCsRows[i] * tCsGroups[i]
     cute.arch.sync_warp()  # every lane has read the entry
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive(scales.empty + at.stage)
     return factors, advance(at, count_entries(scales))
+
+
+def take_block_scales(
+    scales: Scales, at: Ring, tiled_mma: cute.TiledMma, swapped: bool = False
+) -> tuple[cute.Tensor, Ring]:
+    """The factors of the next partial sum. With row scales they are all 1."""
+    if scales.by_block:
+        return take_scales(scales, at, tiled_mma, swapped)
+    tCsRows, _ = my_scales(scales, at.stage, tiled_mma, swapped)
+    ones = cute.make_rmem_tensor(cute.product_each(tCsRows.shape), Float32)
+    ones.fill(1.0)
+    return ones, at
+
+
+def apply_row_scales(
+    acc: cute.Tensor, scales: Scales, at: Ring, tiled_mma: cute.TiledMma, swapped: bool = False
+) -> Ring:
+    """Those are the same all along K, so they wait until the sum is complete."""
+    if not scales.by_block:
+        factors, at = take_scales(scales, at, tiled_mma, swapped)
+        for i in range(cute.size(acc)):
+            acc[i] *= factors[i]
+    return at

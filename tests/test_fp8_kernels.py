@@ -71,7 +71,7 @@ def test_menu(choice):
     m, n, k = (constants[f"TILE_{mode}"] for mode in "MNK")
     for settings in RUN_TIME[choice.lesson]:
         deep = 19 * k * settings.get("SPLIT", 1) - 16
-        for scales in RECIPES if constants.get("PROMOTE", True) else RECIPES[:2]:
+        for scales in ["block"] if constants["PROMOTE"] else ["tensor", "row"]:
             for shape in (
                 (5 * m - 8, 3 * n - 8, k + 16),
                 (3 * m + 1, 4 * n + 8, deep),

@@ -2,56 +2,47 @@
 
 from collections.abc import Iterator
 
-from gemmladder.catalog import Constants
-from gemmladder.lesson import FAST_ACCUM
-from gemmladder.planning import cost
+from gemmladder.planning import cost, scaled_cost
 from gemmladder.planning.device import Device
 from gemmladder.planning.families import persistent
 from gemmladder.planning.family import Choice
 from gemmladder.planning.problem import Problem
+from gemmladder.planning.scaled_cost import StepTimes
 
 LESSON, PRODUCT = "18-fp8", "scaled"
 
-_WIDTHS = {256: 2, 192: 1, 160: 1, 128: 1, 96: 1, 64: 1}  # and their PARTS
-TILES: tuple[Constants, ...] = tuple(
-    {"TILE_N": width, "PARTS": parts, "PROMOTE": promote}
-    for promote in (True, False)
-    for width, parts in _WIDTHS.items()
-)
+_TILE_M = 128
+_STEP_US: dict[int, StepTimes] = {  # by TILE_N
+    256: (0.7, 0.7),
+    192: (0.55, 0.6),
+    160: (0.48, 0.5),
+    128: (0.4, 0.44),
+    96: (0.33, 0.37),
+    64: (0.25, 0.28),
+}
+TILES = scaled_cost.menu([{"TILE_N": n, "PARTS": 2 if n > 192 else 1} for n in _STEP_US])
 
 
 def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
     return device.arch == "sm_90a"
 
 
-def in_16_bits(problem: Problem) -> Problem:
-    """The dense product with half the K, which has the same bytes and tensor-core time."""
-    operands = {name: x for name, x in problem.operands.items() if name in "cd"}
-    k = max(-(-problem.mnkl[2] // 2), 1)
-    for name in "ab":
-        (rows, _, _), pitch = problem.operands[name].shape, problem.operands[name].strides[0] // 2
-        operands[name] = problem.operands[name]._replace(
-            dtype="bfloat16", shape=(rows, k, 1), strides=(pitch, 1, 0)
-        )
-    return Problem(operands, problem.formula)
-
-
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
-    promote, problem = problem.precision != FAST_ACCUM, in_16_bits(problem)
-    (m, n, _, _), facts = problem.mnkl, cost.facts_of(problem, device)
-    for tile in TILES:
-        if tile["PROMOTE"] != promote:
-            continue
+    dense, promotes = scaled_cost.in_16_bits(problem), scaled_cost.promotes(problem)
+    (m, n, k, _), facts = problem.mnkl, cost.facts_of(dense, device)
+    bare = 1 if promotes or facts.addend_bytes or facts.out_bytes == 4 else 0.2
+    for tile in (it for it in TILES if it["PROMOTE"] == promotes):
         tile_n = tile["TILE_N"]
-        rows, columns = max(-(-m // 128), 1), max(-(-n // tile_n), 1)
-        stages = persistent.count_stages((128, tile_n, 64), facts.addend_bytes, facts.out_bytes)
+        rows, columns = max(-(-m // _TILE_M), 1), max(-(-n // tile_n), 1)
+        stages = persistent.count_stages((_TILE_M, tile_n, 64), facts.addend_bytes, facts.out_bytes)
         for cluster in (1, 2) if rows > 1 and device.resident_clusters(2) else (1,):
             clusters = -(-rows // cluster) * columns
-            a, b = cost.side(problem.a, 128), cost.side(problem.b, tile_n, cluster)
+            rounds = -(-clusters // device.resident_clusters(cluster))
+            a, b = cost.side(dense.a, _TILE_M), cost.side(dense.b, tile_n, cluster)
             work = cost.count(
-                facts, *((b, a) if rows > 1 else (a, b)), 128 * tile_n, 64, stages,
-                clusters * cluster, -(-clusters // device.resident_clusters(cluster)), 1, 0,
+                facts, *((b, a) if rows > 1 else (a, b)), _TILE_M * tile_n, 64, stages,
+                clusters * cluster, rounds, bare, 2 * facts.smooth + 2 * facts.unaligned,
             )  # fmt: skip
-            yield Choice(
-                LESSON, tile, {"CLUSTER": cluster}, cost.microseconds(work, persistent.RATES)
-            )
+            us = cost.microseconds(work, persistent.RATES)
+            us = scaled_cost.with_promotion(us, rounds * -(-k // 128), _STEP_US[tile_n], problem)
+            yield Choice(LESSON, tile, {"CLUSTER": cluster}, us)

@@ -2,31 +2,42 @@
 
 from collections.abc import Iterator
 
-from gemmladder.catalog import Constants
+from gemmladder.planning import scaled_cost
+from gemmladder.planning.cost import Terms
 from gemmladder.planning.device import Device
-from gemmladder.planning.families import fp8, split_k
+from gemmladder.planning.families import split_k
 from gemmladder.planning.family import Choice
 from gemmladder.planning.problem import Problem
+from gemmladder.planning.scaled_cost import StepTimes
 
 LESSON, PRODUCT = "fp8_split_k", "scaled"
-TILES: tuple[Constants, ...] = (
-    {"TILE_M": 16, "TILE_N": 64, "TILE_K": 256, "STAGES": 5},
-    {"TILE_M": 16, "TILE_N": 64, "TILE_K": 256, "STAGES": 3},
-    {"TILE_M": 32, "TILE_N": 64, "TILE_K": 256, "STAGES": 4},
-    {"TILE_M": 64, "TILE_N": 64, "TILE_K": 128, "STAGES": 6},
-    {"TILE_M": 64, "TILE_N": 128, "TILE_K": 128, "STAGES": 4},
-    {"TILE_M": 96, "TILE_N": 128, "TILE_K": 128, "STAGES": 7},
-    {"TILE_M": 128, "TILE_N": 64, "TILE_K": 128, "STAGES": 8},
-    {"TILE_M": 128, "TILE_N": 64, "TILE_K": 256, "STAGES": 4},
-    {"TILE_M": 128, "TILE_N": 128, "TILE_K": 128, "STAGES": 6},
-)
-_IN_16_BITS = [{**tile, "TILE_K": tile["TILE_K"] // 2} for tile in TILES]
+
+_NAMES = ("TILE_M", "TILE_N", "TILE_K", "STAGES")
+# The first five leave at least half of an SM's shared memory to the next kernel.
+_STEP_US: dict[tuple[int, ...], StepTimes] = {
+    (16, 64, 256, 5): (0.2, 0.2),
+    (16, 64, 256, 3): (0.2, 0.2),
+    (32, 64, 256, 4): (0.25, 0.3),
+    (64, 64, 128, 6): (0.18, 0.22),
+    (64, 128, 128, 4): (0.25, 0.35),
+    (96, 128, 128, 7): (0.3, 0.42),
+    (128, 64, 256, 4): (0.44, 0.6),
+    (128, 128, 128, 6): (0.33, 0.62),
+}
+TILES = scaled_cost.menu([dict(zip(_NAMES, shape, strict=True)) for shape in _STEP_US])
 
 
 def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
-    return split_k.serves(fp8.in_16_bits(problem), device, asked_for)
+    return split_k.serves(scaled_cost.in_16_bits(problem), device, asked_for)
 
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
-    for it in split_k.priced(fp8.in_16_bits(problem), device, _IN_16_BITS, transposed=False):
-        yield Choice(LESSON, TILES[_IN_16_BITS.index(it.tile)], it.settings, it.microseconds)
+    dense, promotes = scaled_cost.in_16_bits(problem), scaled_cost.promotes(problem)
+    for tile in (it for it in TILES if it["PROMOTE"] == promotes):
+        step_us = _STEP_US[tuple(tile[name] for name in _NAMES)]
+        half = {**tile, "TILE_K": tile["TILE_K"] // 2}
+        for it in split_k.priced(dense, device, [half], transposed=False):
+            assert it.work is not None
+            steps = Terms(*it.work).ring_laps * (tile["STAGES"] - 1)
+            us = scaled_cost.with_promotion(it.microseconds, steps, step_us, problem)
+            yield Choice(LESSON, tile, it.settings, us)
