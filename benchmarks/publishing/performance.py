@@ -221,8 +221,9 @@ def _kernel(plan: Row) -> str:
         return "18: two passes" if plan["config"]["TWO_PASSES"] else "18: one pass"
     config = plan["config"]
     height = "H" if "GRAIN" in config else config["TILE_M"]  # set at run time in lesson 15
+    lesson = plan["kernel"].replace("fp8_split_k", "18 swapped").split("-")[0]
     parts = [
-        f"{plan['kernel'].split('-')[0]}: {height}x{config['TILE_N']}",
+        f"{lesson}: {height}x{config['TILE_N']}",
         *(["ping-pong"] if config.get("PING_PONG") else []),
         *(
             f"{name.lower()} {config[name]}"

@@ -57,18 +57,24 @@ def packaged() -> list[Shape]:
 
 
 def select(shapes: Sequence[Shape], groups: Sequence[str] | None) -> list[Shape]:
-    """The shapes of `groups`, each a name or a list with commas; with none, all of them."""
+    """The shapes of `groups`, each a name or a list with commas; with none, all of them.
+
+    A word that is no name stands for the groups that start with it: "fp8" for "fp8 row".
+    """
     known = list(dict.fromkeys(shape.group for shape in shapes))
     wanted = [
         name.strip()
         for group in groups or known
         for name in ([group] if group.strip() in known else group.split(","))
     ]
+    chosen = set()
     for name in wanted:
-        if name not in known:
+        found = [name] if name in known else [it for it in known if it.startswith(f"{name} ")]
+        chosen.update(found)
+        if not found:
             choices = ", ".join(repr(group) if "," in group else group for group in known)
             raise ArgumentError(f"there is no group {name!r}; choose from {choices}")
-    return [shape for shape in shapes if shape.group in wanted]
+    return [shape for shape in shapes if shape.group in chosen]
 
 
 def read(path: Path) -> list[Shape]:

@@ -141,14 +141,10 @@ class ScaledOperands(Operands):
 
 CASE = ScaledCase
 
-_LARGE = ((4096, 4096, 4096), (4096, 7168, 2048), (8192, 6144, 4096), (3000, 5120, 13824))
+_LARGE = ((4096, 4096, 4096), (4096, 7168, 2048), (8192, 6144, 4096), (3000, 5120, 17408))
 _FEW_ROWS = (
-    (4, 4096, 14336),
-    (16, 6144, 4096),
-    (32, 28672, 4096),
-    (64, 2048, 7168),
-    (128, 7168, 4096),
-)
+    (4, 5120, 17408), (16, 6144, 4096), (32, 25600, 5120), (64, 4608, 7168), (128, 7168, 4096),
+)  # fmt: skip
 BENCHMARK = {
     **{f"fp8 {it}": [ScaledCase(*mnk, scales=it) for mnk in _LARGE] for it in RECIPES},
     "fp8 fast": [ScaledCase(*mnk, precision=FAST_ACCUM) for mnk in _LARGE],

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gemmladder.errors import ArgumentError
-from gemmladder.lesson import ALL_TYPES
+from gemmladder.lesson import ALL_TYPES, FP8_TYPES
 from gemmladder.operations.arguments import (
     broadcasts,
     check_options,
@@ -114,7 +114,8 @@ def _result_dtype(
     a: Tensor, b: Tensor, c: Tensor | None, wanted: torch.dtype | None
 ) -> torch.dtype:
     if dtype_name(a.dtype) not in ALL_TYPES:
-        raise ArgumentError(f"a is {a.dtype}; convert it to float16, bfloat16 or float32")
+        other = ", or use scaled_gemm()" * (dtype_name(a.dtype) in FP8_TYPES)
+        raise ArgumentError(f"a is {a.dtype}; convert it to float16, bfloat16 or float32{other}")
     if b.dtype != a.dtype:
         raise ArgumentError(f"a is {a.dtype} but b is {b.dtype}; convert one of them with .to()")
     for name, dtype in (("c", None if c is None else c.dtype), ("the result", wanted)):
