@@ -195,7 +195,7 @@ def test_promotion_neither_spills_nor_serialises_the_wgmmas(family, tile):
     [
         ("18", {"PARTS": 1}, "do not fit in the registers"),
         ("18", {"PARTS": 3}, "multiples of 16"),
-        ("18", {"PARTS": 0}, "is 0"),
+        ("18", {"PARTS": 0}, "multiples of 16"),
         ("18", {"TILE_K": 64}, "one block of scales"),
         ("18", {"PROMOTE": False}, "block scales need PROMOTE"),
         ("fp8_split_k", {"TILE_K": 64}, "whole blocks of scales"),
