@@ -48,13 +48,16 @@ def make_output(
     return Output(mC, mD, d, epilogue)
 
 
-def make_slots(memory: cute.Pointer, mD: cute.Tensor, along_x: bool) -> cute.Tensor:
-    """This warpgroup's slots, as (64, UNIT, units, 2), contiguous along the mode that D is."""
+def make_slots(
+    memory: cute.Pointer, mD: cute.Tensor, along_x: bool, warpgroup: int | None = None
+) -> cute.Tensor:
+    """This or another warpgroup's slots, as (64, UNIT, units, 2), contiguous as D is."""
     dtype, major = mD.element_type, LayoutEnum.ROW_MAJOR if along_x else LayoutEnum.COL_MAJOR
     layout = make_smem_layout(
         dtype, major, (64, UNIT, 8 * SLOT_BYTES // (64 * UNIT * dtype.width), 2)
     )
-    offset = cute.assume(cute.arch.warp_idx() // 4 * 2 * SLOT_BYTES, divby=SLOT_BYTES)
+    owner = cute.arch.warp_idx() // 4 if warpgroup is None else Int32(warpgroup)
+    offset = cute.assume(owner * 2 * SLOT_BYTES, divby=SLOT_BYTES)
     return swizzled_view(memory + offset, dtype, layout)
 
 

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from gemmladder.blocks.budget import SLOT_BYTES
 from gemmladder.epilogue import Epilogue
 from gemmladder.kernels import stores
 from gemmladder.kernels.cut import UNIT
@@ -34,14 +33,6 @@ class Gated(NamedTuple):
 
 def sync_warpgroups() -> None:
     cute.arch.barrier(barrier_id=1, number_of_threads=THREADS)
-
-
-def slots_of(warpgroup: int, memory: cute.Pointer, mine: cute.Tensor) -> cute.Tensor:
-    """Any warpgroup's slots."""
-    start = memory + warpgroup * 2 * SLOT_BYTES
-    return cute.make_tensor(
-        cute.recast_ptr(start, cute.make_swizzle(3, 4, 3), mine.element_type), mine.layout
-    )
 
 
 def vector_of(x: cute.Tensor, index: Int32) -> cute.Tensor:
@@ -78,12 +69,10 @@ def store_piece(
                 stores.stage_piece(tCrD[None, None, i], slots[None, None, None, i % 2], False)
         sync_warpgroups()  # these slots are complete, and the other two have been read
 
-        sGate, sUp = (slots_of(team, memory, slots) for team in range(2))
+        sGate, sUp = (stores.make_slots(memory, gated.mD, False, owner) for owner in range(2))
         vector, column = thread % VECTOR, tile.first_w // VECTOR + thread % VECTOR
         for i in cutlass.range(thread // VECTOR, units * UNIT, THREADS // VECTOR, unroll=1):
             row, at = piece * units * UNIT + i, (None, i % UNIT, i // UNIT, piece & 1)
             if row < tile.height and column * VECTOR < gated.mD.shape[0]:
-                place = column, tile.first_x + row, tile.batch
-                finish_vector(
-                    gated, vector_of(sGate[at], vector), vector_of(sUp[at], vector), place
-                )
+                gate, up = vector_of(sGate[at], vector), vector_of(sUp[at], vector)
+                finish_vector(gated, gate, up, (column, tile.first_x + row, tile.batch))

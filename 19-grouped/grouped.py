@@ -6,11 +6,13 @@ kernel is lesson 15 with every decision that depends on them moved from the host
 
 - dealer.py is a warp that reads the groups' offsets, and posts each block's jobs in shared memory;
 - groups.py cuts a group into tiles, of lesson 15's run-time heights;
-- ragged.py makes TMA stop where a group ends, so that no tile touches its neighbour's rows;
+- tickets.py gives each tile to whichever cluster is ready first;
+- ragged.py keeps a tile from writing, or adding in, the next group's rows;
 - the size of a stage, and so their count, follows the largest group.
 
 With ALONG_K the offsets cut K and not the rows, and each group has a whole result of its own. That
-is the gradient of the weights. It takes fp16 and bf16 at any shape, on sm_90a.
+is the gradient of the weights. With GATED, gating.py applies lesson 17's gate. It takes fp16 and
+bf16 at any shape, on sm_90a. As in lesson 15, A is called X and B is called W.
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -90,7 +92,7 @@ STEP = LINE if ALONG_K else UNIT  # between heights: an X that is not K-major co
 HEIGHTS = range(STEP, TILE_M + 1, STEP)
 WIDTH = TILE_N // 2 if GATED else TILE_N  # the columns of D in a tile
 
-require(TILE_N <= 128, "TILE_N must be 64 or 128: the producers need the other registers")
+require(TILE_N <= 128, "TILE_N must be 64 or 128: a result waits beside the accumulator")
 require(TILE_K == 64 or not ALONG_K, "ALONG_K needs a TILE_K of 64")
 require(BOX in (16, 32, 64), "BOX must be 16, 32 or 64")
 require(not GATED or (TILE_N == 128 and not ALONG_K), "GATED needs a TILE_N of 128, and no ALONG_K")
@@ -106,7 +108,7 @@ Results: TypeAlias = Output | gating.Gated
 
 
 class Stages(NamedTuple):
-    """The division of shared memory, which lesson 15's host works out."""
+    """The division of shared memory, as in the `Work` that lesson 15 gets from the host."""
 
     stages: Int32
     layer_bytes: Int32
@@ -130,9 +132,9 @@ def my_tile(job: Job, output: Results) -> Tile:
     """This block's part of a job. The rows that it stores are in a window that ends with them."""
     column = job.column * cute.arch.grid_dim()[0] + cute.arch.block_idx()[0]
     back = 0 if GATED else 64 * step_back(column, WIDTH, output.mD.shape[0], 64)
-    first_x, batch = (
-        (job.first_x, job.group) if ALONG_K else in_window(job.first_x, job.rows, TILE_M)
-    )
+    first_x, batch = job.first_x, job.group
+    if not ALONG_K:
+        first_x, batch = in_window(job.first_x, job.rows, TILE_M)
     return Tile(column * WIDTH - back, column * WIDTH, first_x, job.rows, batch)
 
 
@@ -169,17 +171,16 @@ def produce(
 
 @cute.jit
 def multiply_rest(
-    wgmma: cute.TiledMma, acc: cute.Tensor, shared: Shared, work: Stages, ring: Ring,
-    job: Job,
-) -> Ring:  # fmt: skip
+    wgmma: cute.TiledMma, acc: cute.Tensor, shared: Shared, work: Stages, ring: Ring, job: Job
+) -> Ring:
     """The k-tile in which a group ends, if ALONG_K. It gets no more WGMMAs than it needs."""
     step, rest = job.depth // TILE_K, job.depth % TILE_K
     depth, shape = round_up(rest + (job.depth == 0), 16), (round_up(job.rows, STEP), HEIGHTS)
-    if rest < depth:
+    if rest < depth:  # an empty group gets one WGMMA, of nothing but zeros
         cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
         (stage,) = balanced.layers_of(shared, work, ring.stage, 0)
         clear_lines(stage, work.layer_bytes, rest, depth, 32 * MMA_WARPS)
-    for i in cutlass.range_constexpr(len(SHALLOW)):
+    for i in cutlass.range_constexpr(len(SHALLOW)):  # all but one of these loops are empty
         end = step + (depth == 16 * (i + 1))
         ring = SHALLOW[i].multiply(wgmma, acc, shared, work, ring, step, end, *shape)
     return ring
@@ -203,7 +204,7 @@ def consume(
     acc, work = cute.make_rmem_tensor(TILE_M // 2, Float32), divide_shared_memory(groups)
     tCrD = stores.make_result(acc, stores.make_slots(shared.slots, output.mD, False))
     pieces, defers = tCrD.shape[2], DEFER_STORES and tCrD.element_type.width == 16
-    plain = Output(None, output.mD, None, no_epilogue())
+    plain = Output(None, output.mD, None, no_epilogue())  # a gate comes later, in `store_piece`
     job, inbox = collect(mailbox, consumer_start())
     ring, waiting = consumer_start(), my_tile(job, output)
     waiting = waiting._replace(height=Int32(0))  # no result is waiting yet
@@ -290,9 +291,7 @@ def launch(
     mProducts: cute.Tensor | None = None,  # if GATED, and the backward pass will need them
 ) -> None:  # fmt: skip
     require((mKEnds is not None) == ALONG_K, "ALONG_K goes with its product: use --with form=k")
-    require(
-        bool(epilogue.activation) == GATED, "GATED goes with its product: use --with form=gated"
-    )
+    require(bool(epilogue.activation) == GATED, "GATED goes with a gate: use --with form=gated")
     mOffsets: cute.Tensor = mKEnds if cutlass.const_expr(ALONG_K) else mRowEnds
     (rows, depth, _), columns = mA.shape, cute.ceil_div(mD.shape[1], cluster * WIDTH)
     tiling = Tiling(columns, grain * STEP, TILE_M // (grain * STEP) * grain * STEP, band)
@@ -316,7 +315,7 @@ def launch(
 
 
 # A copy must start on 16 bytes, and a group starts anywhere: its mode cannot be the contiguous one.
-ACROSS = (Form.COLUMN_MAJOR,)
+INPUTS = [(Form.COLUMN_MAJOR,)] * 2 if ALONG_K else [ROW_MAJOR, EITHER_MAJOR]
 RESULT = ROW_MAJOR if GATED else ROW_MAJOR + ANY_STRIDES
 
 LESSON = Lesson(
@@ -324,10 +323,8 @@ LESSON = Lesson(
     builds_on="15-balanced-tiles",
     targets=HOPPER,
     dtypes=HALF_TYPES,
-    access=Access(ACROSS, ACROSS, d=RESULT)
-    if ALONG_K
-    else Access(ROW_MAJOR, EITHER_MAJOR, d=RESULT),
-    teaches=("UTMALDG", "HGMMA", "SHFL", "REDUX", "UTMASTG"),
+    access=Access(a=INPUTS[0], b=INPUTS[1], d=RESULT),
+    teaches=("UTMALDG", "HGMMA", "SHFL", "REDUX", "ATOMG", "UTMASTG"),
     run_time=("CLUSTER", "GRAIN", "BAND", "DYNAMIC", "SMS"),
     product="grouped",
     mnk=(32768, 1536, 2048),

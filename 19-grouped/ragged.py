@@ -26,6 +26,8 @@ from gemmladder.blocks.budget import LINE, LINE_BYTES
 from gemmladder.kernels.boxes import Share, copy
 from gemmladder.lesson import VECTOR_BYTES
 
+PANEL_BYTES = LINE * LINE_BYTES  # 64 rows that are not K-major, in a line for each of 64 k
+
 
 def windows(mX: cute.Tensor, length: int) -> cute.Tensor:
     """A matrix of (columns, rows, 1), seen as (columns, `length` rows, where those end)."""
@@ -33,9 +35,8 @@ def windows(mX: cute.Tensor, length: int) -> cute.Tensor:
     layout = cute.make_layout((width, Int32(length), rows + 1), stride=(step, pitch, pitch))
     start = mX.iterator.toint() - length * pitch * (mX.element_type.width // 8)
     memory, alignment = cutlass.AddressSpace.gmem, mX.iterator.alignment
-    return cute.make_tensor(
-        cute.make_ptr(mX.element_type, start, memory, assumed_align=alignment), layout
-    )
+    pointer = cute.make_ptr(mX.element_type, start, memory, assumed_align=alignment)
+    return cute.make_tensor(pointer, layout)
 
 
 def in_window(first: Int32, rows: Int32, length: int) -> tuple[Int32, Int32]:
@@ -73,14 +74,12 @@ def clear_lines(
 
     The swizzle only moves vectors within their line, so it can be ignored.
     """
-    warpgroup, thread = cute.arch.warp_idx() // 4, cute.arch.thread_idx()[0] % 128
-    zeros, panel_bytes = cute.make_rmem_tensor(4, Int32), LINE * LINE_BYTES
+    zeros = cute.make_rmem_tensor(4, Int32)
     zeros.fill(0)
-    offset = begin * LINE_BYTES + thread * VECTOR_BYTES
+    offset = begin * LINE_BYTES + cute.arch.thread_idx()[0] % 128 * VECTOR_BYTES
+    first, step = cute.arch.warp_idx() // 4 * PANEL_BYTES, threads // 128 * PANEL_BYTES
     if offset < end * LINE_BYTES:
-        for panel in cutlass.range(
-            warpgroup * panel_bytes, size, threads // 128 * panel_bytes, unroll=1
-        ):
+        for panel in cutlass.range(first, size, step, unroll=1):  # the warpgroups take turns
             vector = stage + cute.assume(panel + offset, divby=VECTOR_BYTES)
             cute.autovec_copy(zeros, cute.make_tensor(cute.recast_ptr(vector, dtype=Int32), 4))
     cute.arch.fence_proxy("async.shared", space="cta")  # WGMMA must see this thread's writes

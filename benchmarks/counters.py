@@ -220,8 +220,9 @@ def _profile(
 
     launches = iter(parse(done.stdout, metrics))
     figures = []
-    for product in products:  # a product's repacking kernels come before its own
-        own = [next(launches, failed) for _ in precompile.variants_of(*product, gpu)]
+    for case, source in products:  # its own kernel follows any that repack, or reset a counter
+        count = len(precompile.variants_of(case, source, gpu)) + source.constants.get("DYNAMIC", 0)
+        own = [next(launches, failed) for _ in range(count)]
         figures.append(own[-1])
     if next(launches, None) is not None:
         return [{"error": "ncu saw more launches than there are products"} for _ in products]

@@ -34,6 +34,7 @@ BEYOND_DEFAULTS = (  # what a lesson's own constants leave unrun
     "fp8_split_k",
     "fp8_split_k TILE_M=64 TILE_N=128 TILE_K=128 STAGES=4 SPLIT=3 SLICES=2",
     "quantize",
+    "19 TILE_M=64 TILE_N=64 TILE_K=128 BOX=16 CLUSTER=1 DYNAMIC=0",
 )
 _FINISHED = "every result is right"
 _SHOWN_LINES = 25

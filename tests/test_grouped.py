@@ -14,6 +14,7 @@ import gemmladder
 from gemmladder import ArgumentError, DeviceError, grouped_gemm
 from gemmladder.harness import cases, reference
 from gemmladder.harness.products.grouped import GroupedCase
+from gemmladder.operations.grouped import eager
 from gemmladder.operations.grouped.api import grouped_gate
 from gemmladder.planning.device import H100
 from gemmladder.runtime import gpu
@@ -303,7 +304,11 @@ def test_a_row_does_not_depend_on_the_others(device):
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_addresses_past_2_to_the_31(device):
     a, b, offsets = inputs(device, [1, 3], 3)
-    far = a.new_empty(2**31 + 72).as_strided(a.shape, (2**30, 1)).copy_(a)
+    memory = a.new_empty(2**31 + 512)
+    far = memory.as_strided(a.shape, (2**30, 1)).copy_(a)
+    # The windows of this result begin far outside any allocation.
+    out = memory.as_strided((3, 136), (2**30, 1), 256)
+    assert_exact(eager.product(a, b, offsets, out=out), [grouped(a, b, offsets)])
     assert_exact(
         with_gradients(grouped_gemm, far, b, offsets), with_gradients(grouped, a, b, offsets)
     )
