@@ -16,6 +16,7 @@ from gemmladder.harness import cases, check, options, resources
 from gemmladder.harness.products.grouped import GroupedCase
 from gemmladder.kernels.groups import Tiling, count_stacks, tile_of
 from gemmladder.kernels.ragged import in_window
+from gemmladder.planning.device import H100
 from gemmladder.planning.families import grouped
 
 SOURCE = catalog.source(grouped.LESSON)
@@ -65,6 +66,21 @@ def test_the_other_forms_compile_without_spilling(form):
 def test_a_form_that_is_not_the_products_is_refused():
     with pytest.raises(ConfigError, match="--with form=k"):
         resources.measure(resources.variant_for(SOURCE.with_constants({"ALONG_K": True})))
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        (GroupedCase(8, 2048, 768), {"TILE_M": 64, "CLUSTER": 1, "DYNAMIC": 0}),
+        (GroupedCase(2000, 1024, 4096, groups=8), {"TILE_M": 256, "CLUSTER": 2, "DYNAMIC": 0}),
+        (GroupedCase(50000, 384, 512, groups=200), {"TILE_M": 256, "CLUSTER": 1, "DYNAMIC": 1}),
+        (GroupedCase(1024, 1024, 99, layout="cr", form="k"), {"ALONG_K": True, "DYNAMIC": 1}),
+    ],
+    ids=str,
+)
+def test_the_plan_follows_the_mean_group_and_keeps_to_the_free_sms(case, expected):
+    config = cases.plain(case, "meta").plan(H100.without(16)).config
+    assert config.items() >= (expected | {"SMS": 116}).items()
 
 
 def shapes(every_height):

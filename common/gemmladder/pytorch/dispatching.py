@@ -29,12 +29,16 @@ def route(choices: Tensor, count: int) -> Routes:
 
 
 def spread(x: Tensor, routes: Routes) -> Tensor:
-    result: Tensor = _Move.apply(x, routes.tokens, routes.rows, True)
-    return result
+    return _differentiable(x, routes, outwards=True)
 
 
 def collect(y: Tensor, routes: Routes) -> Tensor:
-    result: Tensor = _Move.apply(y, routes.tokens, routes.rows, False)
+    return _differentiable(y, routes, outwards=False)
+
+
+def _differentiable(x: Tensor, routes: Routes, outwards: bool) -> Tensor:
+    move: Any = _Move
+    result: Tensor = move.apply(x, routes.tokens, routes.rows, outwards)
     return result
 
 

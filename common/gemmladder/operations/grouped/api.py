@@ -48,9 +48,9 @@ def _route(gated: bool, a: Tensor, b: Tensor, offsets: Tensor, *options: Any) ->
     if is_eager(a, b, offsets) and not needs_gradient(a, b):
         return (op.run_gated if gated else op.run_plain)(a, b, offsets, *options)
     refuse_forward_mode()
-    if are_func_transforms_active():
-        return _Transformed.apply(a, b, offsets, *options)
-    return (op.grouped_gate if gated else op.grouped_gemm)(a, b, offsets, *options)
+    operator = op.grouped_gate if gated else op.grouped_gemm
+    run: Any = _Transformed.apply if are_func_transforms_active() else operator
+    return run(a, b, offsets, *options)
 
 
 class _Transformed(torch.autograd.Function):

@@ -18,7 +18,7 @@ def draw(trace: Trace) -> Canvas:
     canvas = Canvas(
         "Tiles end where their group does, and all are dealt from one pack",
         f"{trace.caption} On the left is the result, for {len(_SIZES)} experts. Each tile shows",
-        "its position and its rows. On the right, the clusters take those positions in turn.",
+        "its position and its rows. On the right, each goes to the cluster that is free first.",
     )
     top, left = canvas.y + 40, MARGIN + 150
     result = Grid(Rect(left, top, _COLUMNS * _TILE_WIDTH, _HEIGHT), sum(sizes), _COLUMNS)
@@ -32,7 +32,7 @@ def draw(trace: Trace) -> Canvas:
         fill = colour(group) if group < len(_SIZES) else BLANK
         for index in range(count_stacks(tiling, rows) * _COLUMNS):
             first, height, column = tile_of(tiling, rows, index)
-            worker = (position := next(positions)) % _WORKERS
+            position, worker = next(positions), busy.index(min(busy))
             canvas.box(result.at(begin + first, column, height), fill, f"{position}: {height} rows")
             canvas.box(clusters.at(busy[worker], worker, height), fill, str(position))
             busy[worker] += height

@@ -1,5 +1,6 @@
 """Lesson 19. Only the GPU knows the groups, so the choice goes by their mean size."""
 
+import math
 from collections.abc import Iterator
 
 from gemmladder.catalog import Constants
@@ -17,12 +18,10 @@ _FEW_ROWS = {"TILE_M": 64, "TILE_N": 64, "TILE_K": 128, "BOX": 16}
 _FEW_GATED_ROWS = {**_FEW_ROWS, "TILE_N": 128, "GATED": True}
 TILES: tuple[Constants, ...] = ({}, {"GATED": True}, {"ALONG_K": True}, _FEW_ROWS, _FEW_GATED_ROWS)
 
-_FEW = 16  # rows in a group, on average
-_WIDE = 128  # the columns of a block's tile
-_MOST_WASTE = (
-    1.15  # the work of a pair of blocks, over that of single ones, for which multicast pays
-)
-_LONG_FLOPS = 3e10  # from here on, dynamic scheduling gains more than resetting its counter costs
+_FEW, _FEWEST = 32, 4  # mean rows in a group, up to which those tiles win, and win without pairs
+_TALL, _WIDE = 256, 128  # the lesson's own tile
+_MOST_WASTE = 1.15  # the work in pairs of blocks over that in single ones, for which multicast pays
+_MANY_WAVES = 6  # from here on, dynamic scheduling gains more than resetting its counter costs
 
 
 def form_of(problem: Problem) -> Constants:
@@ -43,15 +42,17 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
-    (m, _, k, _), n, tile = problem.mnkl, problem.b.shape[0], form_of(problem)
-    few_rows = "ALONG_K" not in tile and m <= _FEW * problem.b.shape[2]
-    if few_rows:
+    (m, _, _, results), (n, _, weights), tile = problem.mnkl, problem.b.shape, form_of(problem)
+    if "ALONG_K" in tile:
+        mean_rows, stacks = math.inf, results * math.ceil(m / _TALL)
+    else:  # a group's last tile is half empty, on average
+        mean_rows, stacks = m / weights, math.ceil(m / _TALL + min(m, weights) / 2)
+    if few_rows := mean_rows <= _FEW:
         tile = _FEW_GATED_ROWS if tile else _FEW_ROWS
+
     suits_pairs = round_up(n, 2 * _WIDE) <= _MOST_WASTE * round_up(n, _WIDE)
-    cluster = 2 if suits_pairs and not few_rows and device.resident_clusters(2) else 1
-    settings = {
-        "CLUSTER": cluster,
-        "DYNAMIC": int(2 * m * n * k >= _LONG_FLOPS),
-        "SMS": cluster * device.resident_clusters(cluster),
-    }
+    cluster = 2 if suits_pairs and mean_rows > _FEWEST and device.resident_clusters(2) else 1
+    sms = cluster * device.resident_clusters(cluster)
+    dynamic = not few_rows and stacks * math.ceil(n / _WIDE) >= _MANY_WAVES * sms
+    settings = {"CLUSTER": cluster, "DYNAMIC": int(dynamic), "SMS": sms}
     yield Choice(LESSON, tile, settings, batch_invariant=True)
