@@ -145,9 +145,10 @@ def test_every_form_is_replaced():
 @pytest.mark.gpu
 def test_it_is_served_under_inductor_and_in_a_graph():
     given = operands("cuda", "row")
+    right = product(*given).bfloat16()
     with enable():
         graph, captured = capture(lambda: scaled(given))
         graph.replay()
         for result in (captured, torch.compile(scaled, fullgraph=True)(given)):
-            assert torch.equal(result, product(*given).bfloat16())
+            assert torch.equal(result, right)
     assert usage().served["_scaled_mm"] >= 2 and not usage().left

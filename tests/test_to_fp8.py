@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemmladder
-from gemmladder import ArgumentError, Fp8Linear, to_fp8
+from gemmladder import ArgumentError, Fp8Linear, ahead, to_fp8
 from gemmladder.operations.quantize import reference
 from gemmladder.runtime import gpu
 
@@ -266,3 +266,15 @@ def test_a_new_layer_is_a_converted_one_and_cannot_be_trained():
     assert_same_state(layer, to_fp8(nn.Linear(272, 400, bias=False), block=(128, 128)))
     with pytest.raises(ArgumentError, match="has no gradient"):
         layer.requires_grad_()(inputs(2)).sum().backward()
+
+
+@every_recipe
+def test_precompile_covers_what_a_layer_launches(monkeypatch, block):
+    launched, wanted = stand_ins.emulate_gpu(monkeypatch), set()
+    monkeypatch.setattr(ahead, "build", wanted.update)
+    model = to_fp8(mlp(), block=block)
+    gemmladder.precompile(model, arch="sm_90", training=True)
+    launched.clear()
+    for tokens in (1, 7, 40, 300):
+        model(inputs(tokens))
+    assert set() < set(launched) <= wanted

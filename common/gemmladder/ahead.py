@@ -13,13 +13,18 @@ from gemmladder.errors import ArgumentError, GemmladderError
 from gemmladder.harness.cases import LAYOUTS, Case, plain
 from gemmladder.harness.products.gated import GatedCase, GatedOperands
 from gemmladder.harness.products.grouped import GroupedCase
+from gemmladder.harness.products.quantize import QuantizeCase
+from gemmladder.harness.products.scaled import ScaledCase
 from gemmladder.lesson import ALL_TYPES, HALF_TYPES, HOPPER
 from gemmladder.operations.arguments import check_options, dtype_name
 from gemmladder.operations.dense.checks import with_input
+from gemmladder.operations.fp8_linear import input_block
+from gemmladder.operations.quantize.checks import SPELLINGS
 from gemmladder.planning import families, planner
 from gemmladder.planning.device import H100, Device, arch_name
 from gemmladder.planning.problem import Problem
 from gemmladder.pytorch import modes, survey
+from gemmladder.pytorch.fp8_layers import Fp8Linear
 from gemmladder.pytorch.layers import Linear
 from gemmladder.pytorch.mlps import FusedMlp
 from gemmladder.runtime import cache, execution, gpu
@@ -27,6 +32,7 @@ from gemmladder.runtime.variant import Variant
 
 # A family offers its tiles by ranges of a size, and an odd size can change an operand's form.
 _TOKENS = sorted({2**power + more for power in range(19) for more in (0, 1)} | {24, 96, 384, 1536})
+_HOPPER_ONLY = ("grouped", "quantize", "scaled")  # in a model, at least
 _WIDTHS = (8, 32, 48, 64, 512, 4096, 32768)
 
 
@@ -78,10 +84,11 @@ def kernels_for(
     """Every kernel on offer for these products at any M. Which is cheapest varies by GPU."""
     check_options(None, precision=precision)
     device, precision = _target(arch), precision or modes.allowed_precision()
-    runs = {it for it in forward if it.product != "grouped" or HOPPER.includes(device.arch)}
+    runs = {it for it in forward if it.product not in _HOPPER_ONLY or HOPPER.includes(device.arch)}
     cases = {replace(case, m=m) for case in runs for m in _TOKENS}
     if training:
-        cases |= {product for case in cases for product in _backward(case)}
+        trained = [case for case in cases if not isinstance(case, QuantizeCase | ScaledCase)]
+        cases |= {product for case in trained for product in _backward(case)}
     return {variant for case in cases for variant in _on_offer(case, training, precision, device)}
 
 
@@ -96,6 +103,9 @@ def _on_offer(
     activation = case.activation if training and case.product == "dense" else None
     if activation and ACTIVATIONS[activation].needs_input:
         problems = [*problems, with_input(operands.problem)]
+    if isinstance(case, QuantizeCase):  # it has no menu
+        yield from (step.variant for step in execution.steps(operands.plan(device)).values())
+        return
     may_round = case.dtype == "float32" and case.product == "dense"
     for problem in problems:
         yield from _kernels_of(problem, precision if may_round else None, device)
@@ -128,6 +138,9 @@ def build(variants: set[Variant]) -> int:
 
 def _cases_of(model: nn.Module, dtypes: Sequence[str] | None) -> Iterator[Case]:
     for module in survey.modules_of(model).values():
+        if isinstance(module, Fp8Linear):
+            for dtype in dtypes or [_fp8_input_type(model)]:
+                yield from _fp8_uses(module, dtype)
         for weight in survey.matrices_of(module):
             for dtype in dtypes or [dtype_name(weight.dtype)]:
                 if dtype in ALL_TYPES and weight.numel():
@@ -171,6 +184,25 @@ def _uses_as_experts(module: nn.Module, weight: Tensor, dtype: str) -> Iterator[
     yield (case := ways[bool(module.is_transposed)])
     if weight is not module.down_proj and (activation := fused_activation(module)):
         yield replace(case, form="gated", activation=activation)
+
+
+def _fp8_input_type(model: nn.Module) -> str:
+    """An FP8 layer's weight does not tell, so go by the model's other parameters."""
+    types = (dtype_name(x.dtype) for name, x in model.named_parameters() if "scale_inv" not in name)
+    return next((dtype for dtype in types if dtype in ALL_TYPES), "bfloat16")
+
+
+def _fp8_uses(layer: Fp8Linear, dtype: str) -> Iterator[Case]:
+    n, k, bias = layer.out_features, layer.in_features, layer.bias
+    if not (n and k):
+        return
+    yield QuantizeCase(1, 0, k, dtype, block=SPELLINGS[input_block(layer.block)])
+    scales = layer.block if isinstance(layer.block, str) else "block"
+    case = ScaledCase(1, n, k, out_dtype=dtype, activation=layer.activation, scales=scales)
+    if bias is not None:
+        bias_type = dtype if dtype_name(bias.dtype) == dtype else "float32"
+        case = replace(case, addend="row", addend_dtype=bias_type)
+    yield case
 
 
 def _backward(case: Case) -> list[Case]:

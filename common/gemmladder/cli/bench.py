@@ -103,4 +103,9 @@ def _figures(row: Row) -> list[str]:
         return ["FAILED", *[""] * len(_FIGURES)]
     rates = [f"{row['tflops']:.1f}", f"{row['tb_per_s']:.2f}"] if "tflops" in row else ["", ""]
     us = row["us"]
-    return [row["plan"]["kernel"][:2], f"{us['gemm']:,.1f}", *rates, f"{us['cublas']:,.1f}"]
+    return [
+        row["plan"]["kernel"].split("-")[0],
+        f"{us['gemm']:,.1f}",
+        *rates,
+        f"{us['cublas']:,.1f}",
+    ]

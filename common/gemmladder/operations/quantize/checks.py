@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gemmladder.errors import ArgumentError
 from gemmladder.operations.arguments import check_tensors, dtype_name, matrix_of
-from gemmladder.planning.problem import MAX_EXTENT, Problem
+from gemmladder.planning.problem import MAX_EXTENT, Matrix, Problem
 from gemmladder.planning.quantization import Block
 from gemmladder.pytorch.modes import FLOATS
 
@@ -78,14 +78,15 @@ def pose(x: Tensor, values: Tensor, scales: Tensor, block: Block) -> Problem | N
     if block == "tensor" and x.is_contiguous() and x.numel() <= MAX_EXTENT:
         x, values, scales = (it.view(-1) for it in (x, values, scales))  # one row has one edge
     kept = 2 if block == (128, 128) else 1
+
+    def matrix(tensor: Tensor) -> Matrix:
+        """The leading dimensions merge into the rows, or into the batch if blocks span rows."""
+        merged = tensor.view(math.prod(tensor.shape[:-kept]), *tensor.shape[-kept:])
+        batch, rows, columns = (1, *merged.shape)[-3:]
+        return matrix_of(merged, (rows, columns, batch), "mk")
+
     try:
-        a, d, s = (
-            it.view(math.prod(it.shape[:-kept]), *it.shape[-kept:]) for it in (x, values, scales)
-        )
+        operands = {"a": matrix(x), "d": matrix(values), "scales": matrix(scales)}
     except RuntimeError:
         return None
-    operands = {
-        name: matrix_of(it, (it.shape[-2], it.shape[-1], len(it) if kept == 2 else 1), "mk")
-        for name, it in {"a": a, "d": d, "scales": s}.items()
-    }
     return Problem(operands, results=("d", "scales"), product="quantize")
