@@ -147,6 +147,23 @@ def test_precompile_covers_training_and_inference(monkeypatch, kind):
     assert launched and set(launched) <= built
 
 
+def test_a_whole_model_takes_it_by_name(monkeypatch):
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    launched = stand_ins.emulate_gpu(monkeypatch)
+    config = Qwen3MoeConfig(
+        vocab_size=50, hidden_size=WIDTH, moe_intermediate_size=16, num_hidden_layers=1,
+        num_attention_heads=2, num_key_value_heads=2, num_experts=4, num_experts_per_tok=2,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    model, tokens = Qwen3MoeForCausalLM(config).bfloat16(), torch.arange(20)[None]
+    for weight in model.model.layers[0].mlp.experts.parameters():
+        nn.init.normal_(weight, std=0.3)  # so that the experts dominate the logits
+    stock = model(tokens).logits
+    model.set_experts_implementation("gemmladder")
+    assert (model(tokens).logits - stock).norm() < 0.02 * stock.norm() and len(launched) == 2
+
+
 def test_what_the_kernels_do_not_take_is_left_to_transformers():
     experts = layer("cpu").float()
     assert_agrees(experts, outcome(experts))

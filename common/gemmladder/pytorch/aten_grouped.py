@@ -46,10 +46,9 @@ def _grouped_mm(
 def _suits_torch(x: Tensor) -> bool:
     """Whether it has contiguous rows or columns that start on 16 bytes, as torch demands."""
     (*batch, down, across), (rows, columns) = x.stride(), x.shape[-2:]
-    pitch = (
-        across if down == 1 and across >= rows else down if across == 1 and down >= columns else 1
-    )
-    return not (x.data_ptr() % VECTOR_BYTES or any(step % _VECTOR for step in (pitch, *batch)))
+    by_columns, by_rows = down == 1 and across >= rows, across == 1 and down >= columns
+    aligned = all(step % _VECTOR == 0 for step in (across if by_columns else down, *batch))
+    return (by_columns or by_rows) and aligned and x.data_ptr() % VECTOR_BYTES == 0
 
 
 OPERATORS: dict[str, Callable[..., Tensor]] = {"_grouped_mm": _grouped_mm}

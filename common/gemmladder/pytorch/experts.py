@@ -50,6 +50,7 @@ def forward(
         inner = _activate(experts, inner)
 
     # The down projection is linear, so the weights may go on whichever side of it is narrower.
+    # But in fp16, small weights could make the projection's input underflow.
     if down.shape[1] < down.shape[2] and not experts.has_bias and dtype == torch.bfloat16:
         y = grouped_gemm((inner * weights).to(dtype), down, routes.offsets)
     else:
@@ -64,13 +65,14 @@ def _suits_the_kernels(x: Tensor, up: Tensor, down: Tensor) -> bool:
         and modes.is_on_gpu(x)
         and up.dtype in modes.FLOATS
         and dtype_name(modes.cast_type(up)) in HALF_TYPES
-        and _is_hopper(x.device.index or 0)
+        and _is_hopper(x.device)
     )
 
 
 @torch.compiler.assume_constant_result
-def _is_hopper(index: int) -> bool:
-    return HOPPER.includes(gpu.describe(index).arch)
+def _is_hopper(device: torch.device) -> bool:
+    usable = not gpu.why_torch_is_preferred(device, False)
+    return usable and HOPPER.includes(gpu.describe(device.index or 0).arch)
 
 
 def _has_the_usual_gate(experts: Any) -> bool:
@@ -81,13 +83,10 @@ def fused_activation(experts: Any) -> str | None:
     """The gate's activation, if the first product's kernel can apply all that follows it."""
     plain = experts.has_gate and experts.is_concatenated and not experts.has_bias
     width = experts.down_proj.shape[1 if experts.is_transposed else 2]
-    if plain and _has_the_usual_gate(experts) and width % GATED_MULTIPLE == 0:
-        return (
-            "silu"
-            if experts.act_fn is nn.functional.silu
-            else _ACTIVATIONS.get(type(experts.act_fn))
-        )
-    return None
+    if not (plain and _has_the_usual_gate(experts)) or width % GATED_MULTIPLE:
+        return None
+    function = experts.act_fn
+    return "silu" if function is nn.functional.silu else _ACTIVATIONS.get(type(function))
 
 
 def _activate(experts: Any, x: Tensor) -> Any:
