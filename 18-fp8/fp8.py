@@ -37,9 +37,11 @@ from gemmladder.kernels.scales import (
     allocate_scales,
     apply_row_scales,
     finish_loads,
+    have_block_scales,
     load_scales,
     make_tables,
     take_block_scales,
+    wait_for_block_scales,
 )
 from gemmladder.kernels.scheduler import Schedule, count_workers, make_schedule
 from gemmladder.lesson import (
@@ -60,7 +62,7 @@ TILE_N = 256
 TILE_K = 128  # as many bytes as lesson 13's 64
 PARTS = 2  # a tile's columns are summed in this many parts, so that a partial sum fits in registers
 PROMOTE = True  # False leaves the whole sum to the tensor cores
-LOOK_AHEAD = True  # whether to test the next stage's barrier while the WGMMAs run
+LOOK_AHEAD = True  # whether to test the next k-tile's barriers while the WGMMAs run
 MAX_STAGES = 8  # as many as fit beside the epilogue's buffers, up to this
 DEPENDENT_LAUNCH = True
 CLUSTER = 2  # blocks above one another, which share their tile of B
@@ -95,7 +97,7 @@ def allocate_ring(tables: Tables, shared: lesson_13.Shared) -> Scales:
     slots = (shared.sD, *pieces.each(shared.sC))
     used = lesson_13.count_stages(shared) * lesson_13.STAGE_BYTES
     used += MMA_WARPS * sum(cute.size(x) * pieces.element_bytes(x) for x in slots)
-    entries = 4 if budget.BLOCK_BYTES - used < 4096 else 8
+    entries = 8 if budget.BLOCK_BYTES - used >= 4096 else 4  # with fewer than stages, scales lag
     return allocate_scales((TILE_M, TILE_N), group_n, entries, MMA_WARPS)
 
 
@@ -159,14 +161,15 @@ def multiply(
         stage = ring.stage
         if not arrived:
             cute.arch.mbarrier_wait(shared.full + stage, ring.phase)
+            wait_for_block_scales(scales, at)
+        factors, at = take_block_scales(scales, at, tiled_mma)  # not needed until the WGMMAs end
         ring = advance(ring, lesson_13.count_stages(shared))
         for part in cutlass.range_constexpr(PARTS):
             a, b = tCrA[None, None, None, stage], tCrB[None, (None, part), None, stage]
             start_partial_sum(tiled_mma, partial, a, b)
-            if cutlass.const_expr(part == 0):  # these two cost nothing while the WGMMAs run
-                factors, at = take_block_scales(scales, at, tiled_mma)
-            if cutlass.const_expr(part == PARTS - 1 and LOOK_AHEAD):
+            if cutlass.const_expr(part == PARTS - 1 and LOOK_AHEAD):  # free while the WGMMAs run
                 arrived = cute.arch.mbarrier_test_wait(shared.full + ring.stage, ring.phase)
+                arrived &= have_block_scales(scales, at)
             warpgroup.wait_group(0)  # from here on, only the other warpgroup's WGMMAs run
             if cutlass.const_expr(part == PARTS - 1):
                 release(shared.empty, stage)
@@ -181,7 +184,8 @@ def consume(
 ) -> None:  # fmt: skip
     """Multiply and write the block's tiles."""
     first, stride = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
-    output = output._replace(epilogue=replace(output.epilogue, alpha=Float32(1)))  # it folds away
+    # This product has no alpha. Saying so here saves a multiplication for each value.
+    output = output._replace(epilogue=replace(output.epilogue, alpha=Float32(1)))
     slots = shared.sC, shared.sD, shared.addend_full
     writer = pieces.Writer(output, *slots, (TILE_M, TILE_N), MMA_WARPS)
     acc = cute.make_rmem_tensor(tiled_mma.partition_shape_C((TILE_M, TILE_N)), Float32)

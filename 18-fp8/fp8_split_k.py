@@ -28,6 +28,7 @@ from gemmladder.kernels.scales import (
     load_scales,
     make_tables,
     take_block_scales,
+    wait_for_block_scales,
 )
 from gemmladder.lesson import (
     ANY_STRIDES,
@@ -104,6 +105,7 @@ def multiply(
         ring = advance(ring, STAGES)
         arrived = cute.arch.mbarrier_test_wait(shared.full + ring.stage, ring.phase)
         for i in cutlass.range_constexpr(DEPTH):
+            wait_for_block_scales(scales, at)
             factors, at = take_block_scales(scales, at, tiled_mma, swapped=True)
             warpgroup.wait_group(DEPTH - 1 - i)
             if cutlass.const_expr(i == DEPTH - 1):

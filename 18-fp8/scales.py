@@ -11,7 +11,7 @@ Block scales take an entry for every 128 of K. Row scales take one for the whole
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from gemmladder.blocks.mma import transposed
@@ -141,16 +141,27 @@ def my_scales(
 def take_scales(
     scales: Scales, at: Ring, tiled_mma: cute.TiledMma, swapped: bool
 ) -> tuple[cute.Tensor, Ring]:
-    """The next entry, as a factor for each value of this thread's accumulator."""
+    """The next entry, which has arrived, as a factor for each value of the accumulator."""
     tCsRows, tCsGroups = my_scales(scales, at.stage, tiled_mma, swapped)
     factors = cute.make_rmem_tensor(cute.product_each(tCsRows.shape), Float32)
-    cute.arch.mbarrier_wait(scales.full + at.stage, at.phase)
     for i in range(cute.size(factors)):  # the compiler reads a scale once, and merges equal factors
         factors[i] = tCsRows[i] * tCsGroups[i]
     cute.arch.sync_warp()  # every lane has read the entry
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive(scales.empty + at.stage)
     return factors, advance(at, count_entries(scales))
+
+
+def wait_for_block_scales(scales: Scales, at: Ring) -> None:
+    if scales.by_block:
+        cute.arch.mbarrier_wait(scales.full + at.stage, at.phase)
+
+
+def have_block_scales(scales: Scales, at: Ring) -> Boolean:
+    """Whether that wait would return at once."""
+    if scales.by_block:
+        return cute.arch.mbarrier_test_wait(scales.full + at.stage, at.phase)
+    return Boolean(True)
 
 
 def take_block_scales(
@@ -170,6 +181,7 @@ def apply_row_scales(
 ) -> Ring:
     """Those are the same all along K, so they wait until the sum is complete."""
     if not scales.by_block:
+        cute.arch.mbarrier_wait(scales.full + at.stage, at.phase)
         factors, at = take_scales(scales, at, tiled_mma, swapped)
         for i in range(cute.size(acc)):
             acc[i] *= factors[i]
