@@ -8,6 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from gemmladder import ArgumentError, ConfigError, DeviceError, catalog, explain_scaled, scaled_gemm
+from gemmladder.bench import shapes
 from gemmladder.harness import resources
 from gemmladder.harness.cases import guarded, plain
 from gemmladder.harness.products.scaled import E5M2, RECIPES, ScaledCase
@@ -166,6 +167,12 @@ def test_it_is_traced_whole_and_counted(launched):
         operands.public()
     assert counter.get_total_flops() == operands.case.flops
     assert scaled_gemm(*operands.to("meta").inputs).shape == (40, 144)
+
+
+def test_one_word_selects_the_whole_benchmark():
+    groups = {shape.group for shape in shapes.select(shapes.packaged(), ["fp8"])}
+    assert groups >= {"fp8 tensor", "fp8 row", "fp8 block", "fp8 decode block"}
+    assert all(group.startswith("fp8 ") for group in groups)
 
 
 def test_the_checker_sees_one_wrong_block_scale(launched):
