@@ -22,6 +22,7 @@ from gemmladder.blocks import budget
 from gemmladder.blocks.mma import make_warp_mma
 from gemmladder.blocks.tma import make_tma, tma_partition
 from gemmladder.epilogue import Epilogue, gather, is_row_bias, is_row_major, operands_of
+from gemmladder.kernels.rows import store_by_rows
 
 Bias = tuple[cutlass.Numeric, ...]  # a tile's row bias: lane j holds column j of each chunk
 Biases = tuple[Bias | None, ...]  # one for each input
@@ -274,22 +275,6 @@ def stage_result(tCrD: cute.Tensor, sD: cute.Tensor) -> None:
         stmatrix = cute.make_copy_atom(warp.StMatrix8x8x16bOp(num_matrices=4), sD.element_type)
         thr_copy = cute.make_tiled_copy_C(stmatrix, make_warp_mma()).get_slice(cute.arch.lane_idx())
         cute.copy(stmatrix, tCrD, in_chunks(thr_copy.partition_D(sD)))
-
-
-@cute.jit
-def store_by_rows(sD: cute.Tensor, mD: cute.Tensor, corner: cute.Coord) -> None:
-    """Write a piece that TMA cannot: the warp takes a row at a time, so its stores coalesce."""
-    first_row, first_column, batch = corner
-    rows = cutlass.min(16, mD.shape[0] - first_row)
-    for chunk in cutlass.range_constexpr(cute.size(sD, mode=[1]) // 32):
-        column = 32 * chunk + cute.arch.lane_idx()
-        gD = cute.domain_offset((first_row,), mD[None, first_column + column, batch])
-        values = cute.make_rmem_tensor(16, sD.element_type)
-        cute.basic_copy(sD[None, column], values)
-        if first_column + column < mD.shape[1]:
-            for row in cutlass.range_constexpr(16):
-                if row < rows:
-                    gD[row] = values[row]
 
 
 def store_result(writer: Writer, tCrD: cute.Tensor, tile: Tile, piece: int) -> None:

@@ -1,5 +1,7 @@
 """Every configuration that the planner can pick, against float64."""
 
+from dataclasses import replace
+
 import pytest
 import sweep
 import torch
@@ -56,3 +58,20 @@ def test_a_long_k_split_in_two(tile):
     reference = operands.a.double() @ operands.b.double()
     torch.testing.assert_close(result.double(), reference, rtol=tolerance, atol=tolerance)
     assert torch.equal(operands.run(source), result)
+
+
+@pytest.mark.parametrize(
+    "tile", [persistent.TILES[0], persistent.TILES[5]], ids=["shared", "alone"]
+)
+def test_rows_that_start_on_4_bytes_are_stored_in_pairs(tile):
+    source = Choice(persistent.LESSON, tile, {}).source
+    sweep.skip_unless_runnable(source)
+    operands = cases.plain(cases.Case(300, 334, 72, batch=2), integers=True)
+    for start, pitch, n in ((2, 338, 334), (1, 338, 334), (2, 339, 334), (2, 338, 333)):
+        buffer = operands.a.new_full((2, 302, pitch), cases.SENTINEL)
+        out = buffer[:, :300, start : start + n]
+        it = cases.Operands(
+            replace(operands.case, n=n), operands.a, operands.b[..., :n], None, out, buffer
+        )
+        it.run(source)
+        check.check_operands(it, exact=True)

@@ -1,0 +1,1 @@
+../../../13-persistent/rows.py
