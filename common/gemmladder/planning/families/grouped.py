@@ -46,7 +46,7 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     if "ALONG_K" in tile:
         mean_rows, stacks = math.inf, results * math.ceil(m / _TALL)
     else:  # a group's last tile is half empty, on average
-        mean_rows, stacks = m / weights, math.ceil(m / _TALL + min(m, weights) / 2)
+        mean_rows, stacks = m / max(weights, 1), math.ceil(m / _TALL + min(m, weights) / 2)
     if few_rows := mean_rows <= _FEW:
         tile = _FEW_GATED_ROWS if tile else _FEW_ROWS
 
