@@ -14,7 +14,7 @@ from on_gpu import integers
 from torch import nn
 
 import gemmladder
-from gemmladder import ArgumentError, GemmladderError
+from gemmladder import ArgumentError, GemmladderError, ahead
 from gemmladder.harness import precompile as pool
 from gemmladder.harness.cases import Case, plain
 from gemmladder.planning.device import H100
@@ -53,6 +53,12 @@ def test_types_and_layouts_cover_any_aligned_weight_on_any_hopper(stored):
     for n, k in ((16, 14336), (14336, 4096), (128256, 2048), (200, 24), (24, 59184), (48, 3464)):
         for device in (H100, H100.without(54)):
             assert kernels(Case(1, n, k, "float16", "rr"), range(1, 8193, 257), device) <= stored
+
+
+def test_a_column_major_input_is_covered_at_every_alignment():
+    built = ahead.kernels_for([Case(1, 40, 576, layout="cr")], False, None, "sm_90")
+    for m in (*range(1, 17), *range(264, 272), *range(3248, 3256)):
+        assert kernels(Case(m, 40, 576, layout="cr"), [m]) <= built
 
 
 class Conv1D(nn.Module):

@@ -31,9 +31,11 @@ from gemmladder.runtime import cache, execution, gpu
 from gemmladder.runtime.variant import Variant
 
 # A family offers its tiles by ranges of a size, and an odd size can change an operand's form.
-_TOKENS = sorted({2**power + more for power in range(19) for more in (0, 1)} | {24, 96, 384, 1536})
+_TOKENS = {2**power + more for power in range(19) for more in (0, 1)} | {24, 96, 384, 1536}
+# M is the pitch of a column-major A, so there it decides the width of a vector too.
+_PITCHES = _TOKENS | {2**power + more for power in range(2, 19) for more in (2, 4)}
 _HOPPER_ONLY = ("grouped", "quantize", "scaled")  # in a model, at least
-_WIDTHS = (8, 32, 48, 64, 512, 4096, 32768)
+_WIDTHS = (8, 24, 32, 48, 64, 512, 4096, 32768)
 
 
 def precompile(
@@ -85,7 +87,8 @@ def kernels_for(
     check_options(None, precision=precision)
     device, precision = _target(arch), precision or modes.allowed_precision()
     runs = {it for it in forward if it.product not in _HOPPER_ONLY or HOPPER.includes(device.arch)}
-    cases = {replace(case, m=m) for case in runs for m in _TOKENS}
+    counts = {"r": _TOKENS, "c": _PITCHES}
+    cases = {replace(case, m=m) for case in runs for m in counts[case.layout[0]]}
     if training:
         trained = [case for case in cases if not isinstance(case, QuantizeCase | ScaledCase)]
         cases |= {product for case in trained for product in _backward(case)}
