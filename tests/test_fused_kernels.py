@@ -12,6 +12,7 @@ from gemmladder.fusion.tracing import trace
 from gemmladder.harness.cases import SENTINEL, among_nans, embed
 from gemmladder.operations.arguments import Options
 from gemmladder.operations.fused import eager
+from gemmladder.planning.families import persistent
 
 PING_PONG = {"TILE_N": 128, "PING_PONG": True}
 KERNELS = {
@@ -72,6 +73,20 @@ def test_every_kind_of_operand_and_two_results(name):
 def test_matrices_that_are_not_aligned(name):
     kernel = forced(KERNELS[name][0], **KERNELS[name][1])
     check_everything(kernel, torch.bfloat16, 333, 421, 72, (2,), aligned=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("least_k", persistent.WIDE_TILES)
+def test_the_tiles_that_only_fused_products_take(least_k):
+    def fn(acc, x, y):
+        return acc * x + y, acc * y - x
+
+    kernel = forced(persistent.LESSON, **persistent.WIDE_TILES[least_k])
+    for m, n, k in ((333, 424, 136), (5201, 2200, 72)):
+        (a, b), x, y = operands(m, n, k), integers(m, n, seed=2), integers(m, n, seed=3)
+        results = eager.product(a, b, [x, y], expression_of(fn, 2), Options(kernel=kernel))
+        for ours, right in zip(results, fn(a.double() @ b.double(), x, y), strict=True):
+            assert torch.equal(ours, right.bfloat16())
 
 
 @pytest.mark.gpu

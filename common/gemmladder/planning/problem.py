@@ -102,6 +102,11 @@ class Problem(NamedTuple):
         return m, n, self.operands["a"].shape[1], batch
 
     @property
+    def is_fused(self) -> bool:
+        """Whether the epilogue goes beyond the formula and its one result."""
+        return self.expression is not None or "d2" in self.operands
+
+    @property
     def addends(self) -> list[Matrix]:
         """What the epilogue reads: C, or the operands of the expression."""
         return [x for name, x in self.operands.items() if is_addend(name)]

@@ -57,6 +57,7 @@ _MENUS: dict[float, _Menu] = {
 _ALONE: _Menu = tuple((tile, 1, 1) for tile in (_USUAL, _WIDE, _WIDE_N))
 _SLICED: _Menu = tuple((_USUAL, m, n) for m, n in ((1, 2), (2, 1), (2, 2)))
 _SHORTEST_SLICE = 1024
+_FUSED = 1.2  # a fused product's further whole matrices move an element at a time
 
 RATES = Terms(
     macs=0.265, tiles=0.851, bare_mb=12.8, dear_results=62.6, steps=0.103, loaded_mb=0.245,
@@ -134,6 +135,8 @@ def _priced(
         "SMS": room * blocks,
     }
     us = facts.copies_us + cost.microseconds(work, RATES)
+    if problem.is_fused and facts.addend_bytes:
+        us *= _FUSED
     return Choice(LESSON, tile, settings, us, work, batch_invariant=slices == 1)
 
 

@@ -24,6 +24,14 @@ TILES: tuple[Constants, ...] = (
     {**_SMALL, "TILE_N": 128, "CLUSTER_LAUNCH": False, "CLUSTER": 1},
 )
 
+# For a fused product with further whole matrices, by the least K at which each pays. They load less
+# than the narrower ping-pong, but leave few registers for the epilogue.
+WIDE_TILES = {
+    768: {**_SHARED, "TILE_N": 160, "PING_PONG": True},
+    2048: {**_SHARED, "TILE_N": 192, "PING_PONG": True},
+}
+_FUSED_PING_PONG = 1.08  # such an epilogue slows the other team's main loop by about this much
+
 RATES = Terms(
     macs=0.299, tiles=0.478, bare_mb=45.4, dear_results=54.1, steps=0.117, loaded_mb=0.33,
     pair_mb=0.0127, absent_mb=11.2, stored_mb=7.24, plain_mb=8.27, multicast_mb=17.7,
@@ -40,7 +48,9 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     dear = 2 * facts.smooth + 2 * facts.unaligned
     # Where the epilogue is a large part of the work, small tiles and plain blocks may win too.
     ends_matter = dear or facts.addend_bytes or k < 1024 or batch > 1
-    for tile in TILES:
+    crowded = problem.is_fused and facts.addend_bytes > 0
+    wide = crowded and _suits_wide_tiles(problem, facts)
+    for tile in (*TILES, *(it for least, it in WIDE_TILES.items() if wide and k >= least)):
         tile_m, tile_n, tile_k = shape = tile["TILE_M"], tile["TILE_N"], tile["TILE_K"]
         rows, columns, lone = -(-m // tile_m), -(-n // tile_n) * batch, bool(tile["PING_PONG"])
         waves = rows * columns / device.sms
@@ -61,7 +71,15 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
                 bare, dear / (1 + lone),
             )  # fmt: skip
             us = facts.copies_us + cost.microseconds(work, RATES)
+            us *= _FUSED_PING_PONG if crowded and lone else 1
             yield Choice(LESSON, tile, {"CLUSTER": cluster}, us, work, batch_invariant=True)
+
+
+def _suits_wide_tiles(problem: Problem, facts: cost.Facts) -> bool:
+    """Whether the epilogue is small enough, and moves its matrices by TMA."""
+    small = len(problem.addends) <= 2 and facts.smooth <= 2 and facts.addend_bytes <= 6
+    by_rows = all(x.strides[1] == 1 and x.aligned for x in problem.addends)
+    return small and by_rows and facts.out_bytes == 2 and not facts.unaligned
 
 
 @functools.cache
