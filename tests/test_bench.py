@@ -8,7 +8,7 @@ import torch
 from fake_gpu import product
 
 from gemmladder import ArgumentError
-from gemmladder.bench import contenders, machine, shapes, suite
+from gemmladder.bench import contenders, machine, models, shapes, suite
 from gemmladder.bench.shapes import Shape
 from gemmladder.harness import cases, trial
 from gemmladder.harness.cases import LAYOUTS, Case, plain
@@ -305,3 +305,19 @@ def test_cublas_is_given_the_same_job(addend, batch):
     case = Case(64, 96, 32, batch=batch, addend=addend, out_dtype="float32")
     operands = plain(case, integers=True)
     assert torch.equal(trial.cublas(operands), product(operands.a, operands.b, operands.c))
+
+
+def test_the_other_products_are_drawn_only_by_name(fake_gpu, command, monkeypatch):
+    measured = []
+
+    def measure(shape, *settings):
+        measured.append(shape)
+        return {"group": shape.group, "name": str(shape.case), "error": "not run"}
+
+    monkeypatch.setattr(suite, "compile_ahead", lambda *arguments: None)
+    monkeypatch.setattr(suite, "measure", measure)
+    command("bench", "--models", 2)
+    assert measured == models.draw(2, 0)
+    command("bench", "--models", 2, "--group", "fp8,grouped,gated,fused_gemm")
+    products = Counter(shape.case.product for shape in measured[2 * len(models.GROUPS) :])
+    assert products == {"fused": 2, "gated": 2, "scaled": 4, "grouped": 2}

@@ -117,7 +117,7 @@ def test_losses_and_failures_are_published(fake_gpu, command, tmp_path):
 def test_the_headline_and_the_scatter_show_every_drawn_product(
     fake_gpu, command, monkeypatch, tmp_path
 ):
-    def draw(count, seed):
+    def draw(count, seed, groups):
         return [Shape(group, Case(seed, 8, 8)) for group in ("prefill", "low rank") * count]
 
     monkeypatch.setattr(models, "draw", draw)
@@ -129,11 +129,14 @@ def test_the_headline_and_the_scatter_show_every_drawn_product(
     assert scatter.scatter(results).count("<circle") == 6
 
 
-def test_the_published_products_took_no_part_in_the_fit():
-    drawn = Results(tooling.RESULTS).read("drawn")
+@pytest.mark.parametrize(
+    ("run", "groups"), [("drawn", models.GROUPS), ("drawn_others", models.OTHER_GROUPS)]
+)
+def test_the_published_products_took_no_part_in_the_fit(run, groups):
+    drawn = Results(tooling.RESULTS).read(run)
     assert drawn["seed"] != planner_sweep.SEED
-    count = len(drawn["rows"]) // len(models.GROUPS)
-    expected = [str(shape.case) for shape in models.draw(count, drawn["seed"])]
+    count = len(drawn["rows"]) // len(groups)
+    expected = [str(shape.case) for shape in models.draw(count, drawn["seed"], groups)]
     assert [row["name"] for row in drawn["rows"]] == expected
 
 

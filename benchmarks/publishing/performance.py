@@ -10,12 +10,12 @@ from publishing.markdown import microseconds, ratio, table
 from publishing.results import NotMeasured, Results
 
 RUNS = (
-    "drawn", "bench", "cliffs", "ladder", "models", "llama_fp8", "experts",
-    "planner_sweep", "experiments", "counters", "sanitize",
+    "drawn", "drawn_others", "bench", "awkward", "cliffs", "ladder", "models", "invariant",
+    "llama_fp8", "experts", "planner_sweep", "experiments", "counters", "sanitize",
 )  # fmt: skip
 
 _CONTENDERS = {
-    "gemm": "`gemm()`",
+    "gemm": "Ours",
     "no_pdl": "Dependent launch off",
     "padded": "Padded cuBLAS",
     "quack": "quack",
@@ -26,6 +26,11 @@ _GROUPS = {
     "batched decode": "Batched decoding: 80 to 512 rows",
     "decode": "Decoding: 1 to 64 rows",
     "low rank": "Adapters of rank 8 to 64",
+    "fused_gemm": "`fused_gemm`, against `torch.compile`",
+    "gated": "`gated_linear`, against `mm` and a compiled gate",
+    "fp8 prefill": "`scaled_gemm` from 512 rows, against `_scaled_mm`",
+    "fp8 decode": "`scaled_gemm` up to 128 rows, against `_scaled_mm`",
+    "grouped": "`grouped_gemm` and its gradients, against `grouped_mm`",
 }
 _VERSIONS = {
     "torch": "torch",
@@ -60,9 +65,9 @@ def ladder(results: Results) -> str:
     return table(columns, lines(), text_columns=2)
 
 
-def headline(results: Results) -> str:
+def headline(results: Results, run: str = "drawn") -> str:
     """Each group of the drawn products: its mean, its worst, and the share that cuBLAS wins."""
-    rows = _on_gpu(results, "drawn")
+    rows = _on_gpu(results, run)
 
     def line(group: str, mean: dict[str, float]) -> list[str]:
         if "gemm" not in mean:
@@ -72,7 +77,7 @@ def headline(results: Results) -> str:
         lost = sum(map(markdown.is_loss, ratios)) / len(ratios)
         return [_GROUPS[group], str(len(ratios)), *figures, f"{lost:.0%}"]
 
-    card = results.read("drawn")["machine"]["gpu"]
+    card = results.read(run)["machine"]["gpu"]
     columns = (card, "Shapes", "Geometric mean", "Worst", "Best", "Share that lose")
     return table(columns, (line(*item) for item in suite.means(rows).items()))
 
@@ -93,7 +98,7 @@ def losses(results: Results, run: str) -> str:
         if "error" in row:
             lines.append(f"{product} failed: {row['error']}")
             continue
-        peers = {"cublas": "cuBLAS", "padded": "padded cuBLAS", "quack": "quack"}
+        peers = {"cublas": _peer(row), "padded": "padded cuBLAS", "quack": "quack"}
         gaps = [
             f"{row['us']['gemm'] / us - 1:.1%} longer than {peers[name]}"
             for name, us in row["us"].items()
@@ -125,7 +130,8 @@ def shapes(results: Results, run: str, *groups: str) -> str:
             *_ratios(row["ratio"], names),
         ]
 
-    columns = ("Product", "Kernel", "µs", "TFLOP/s", "TB/s", "cuBLAS µs")
+    peer = _peer(rows[0])
+    columns = ("Product", "Kernel", "µs", "TFLOP/s", "TB/s", f"{peer} µs")
     return table([*columns, *map(_CONTENDERS.__getitem__, names)], map(line, rows), text_columns=2)
 
 
@@ -209,6 +215,11 @@ def machines(results: Results) -> str:
 
 def _on_gpu(results: Results, run: str) -> list[Row]:
     return [row for row in results.read(run)["rows"] if row["group"] != "host"]
+
+
+def _peer(row: Row) -> str:
+    """For the other products, torch may run kernels of its own or of its compiler's."""
+    return "cuBLAS" if row["case"].get("product", "dense") == "dense" else "torch"
 
 
 def _ratios(found: dict[str, float], names: list[str]) -> list[str]:

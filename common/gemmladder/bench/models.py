@@ -3,12 +3,18 @@
 import functools
 import math
 import random
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gemmladder.bench.shapes import Shape
 from gemmladder.harness.cases import Case
+from gemmladder.harness.products.fused import ENDINGS, FusedCase
+from gemmladder.harness.products.gated import GatedCase
+from gemmladder.harness.products.grouped import GroupedCase
+from gemmladder.harness.products.scaled import ScaledCase
 
 GROUPS = ("prefill", "training", "batched decode", "decode", "low rank")
+OTHER_GROUPS = ("fused_gemm", "gated", "fp8 prefill", "fp8 decode", "grouped")  # not gemm()'s
 
 
 class Model(NamedTuple):
@@ -53,10 +59,34 @@ MODELS = {
 }
 
 
-def draw(count: int, seed: int) -> list[Shape]:
+class Mixture(NamedTuple):
+    """The sizes of one layer of gated experts."""
+
+    hidden: int
+    mlp: int
+    experts: int
+    choices: int  # the experts that each token goes to
+
+
+MIXTURES = {
+    "DeepSeek-V2-Lite": Mixture(2048, 1408, 64, 6),
+    "gpt-oss 20B": Mixture(2880, 2880, 32, 4),
+    "Granite 3B-A800M": Mixture(1536, 512, 40, 8),
+    "OLMoE": Mixture(2048, 1024, 64, 8),
+    "Phi-3.5-MoE": Mixture(4096, 6400, 16, 2),
+    "Qwen1.5-MoE-A2.7B": Mixture(2048, 1408, 60, 4),
+    "Qwen3-30B-A3B": Mixture(2048, 768, 128, 8),
+}
+
+
+def draw(count: int, seed: int, groups: Sequence[str] = GROUPS) -> list[Shape]:
     """`count` products of each group. A larger count begins with those of a smaller one."""
-    generators = {group: random.Random(f"{group} {seed}") for group in GROUPS}
-    return [Shape(it, _case(it, generators[it])) for it in GROUPS for _ in range(count)]
+    generators = {group: random.Random(f"{group} {seed}") for group in groups}
+    return [
+        Shape(group, (_case if group in GROUPS else _other_case)(group, generators[group]))
+        for group in groups
+        for _ in range(count)
+    ]
 
 
 def draw_size(rng: random.Random, low: int, high: int, multiple: int = 1) -> int:
@@ -91,3 +121,32 @@ def _case(group: str, rng: random.Random) -> Case:
                 Case(n, rank, tokens, layout="cr"),
             )
             return rng.choice(passes)
+
+
+def _other_case(group: str, rng: random.Random) -> Case:
+    rows = functools.partial(draw_size, rng)
+    model = rng.choice([it for it in MODELS.values() if it.gated])
+    n, k = rng.choice(model.weights())
+    match group:
+        case "fused_gemm":
+            return FusedCase(rows(512, 8192), n, k, ending=rng.choice(list(ENDINGS)))
+        case "gated":
+            return GatedCase(rows(1, 8192), model.mlp, model.hidden)
+        case "grouped":
+            return _grouped_case(rng.choice(list(MIXTURES.values())), rows(1024, 8192), rng)
+        case _:  # torch's block scales need these multiples
+            tokens = rows(4, 128, 4) if group == "fp8 decode" else rows(512, 8192, 4)
+            by_block = n % 128 == k % 512 == 0 and rng.random() < 0.5
+            return ScaledCase(tokens, n, k, scales="block" if by_block else "row")
+
+
+def _grouped_case(layer: Mixture, tokens: int, rng: random.Random) -> Case:
+    """The forward product of either projection, its input's gradient, or its weights'."""
+    n, k = rng.choice(((2 * layer.mlp, layer.hidden), (layer.hidden, layer.mlp)))
+    rows, groups = tokens * layer.choices, layer.experts
+    passes = (
+        GroupedCase(rows, n, k, groups=groups),
+        GroupedCase(rows, k, n, layout="rr", groups=groups),
+        GroupedCase(n, k, rows, layout="cr", groups=groups, form="k"),
+    )
+    return rng.choice(passes)

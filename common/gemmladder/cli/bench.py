@@ -37,14 +37,15 @@ def bench(
             "--models",
             metavar="N",
             min=1,
-            help="Draw N products of each group from the sizes of published models.",
+            help="Draw N products of each group from the sizes of published models. "
+            f"These groups are drawn only if named: {', '.join(models.OTHER_GROUPS)}.",
         ),
     ] = None,
     seed: Annotated[int, typer.Option(help="Another seed draws other products.")] = 0,
     burst_ms: Annotated[int, typer.Option(min=1, help="The length of a burst.")] = 50,
 ) -> None:
     """Check and time gemm() against cuBLAS and its other peers."""
-    chosen = shapes.select(_shapes(shapes_path, drawn, seed), groups)
+    chosen = shapes.select(_shapes(shapes_path, drawn, seed, bool(groups)), groups)
     if shapes_path and json_path and json_path.exists() and json_path.samefile(shapes_path):
         raise ArgumentError(f"--json would overwrite the shapes in {shapes_path}")
     method = timing.Method(rounds, float(burst_ms))
@@ -64,11 +65,11 @@ def bench(
     console.exit_if_any([f"{row['name']}: {row['error']}" for row in report.failures])
 
 
-def _shapes(path: Path | None, drawn: int | None, seed: int) -> list[shapes.Shape]:
+def _shapes(path: Path | None, drawn: int | None, seed: int, named: bool) -> list[shapes.Shape]:
     if path and drawn:
         raise ArgumentError("--shapes and --models each choose the products: give one of them")
     if drawn:
-        return models.draw(drawn, seed)
+        return models.draw(drawn, seed, models.GROUPS + (models.OTHER_GROUPS if named else ()))
     return shapes.read(path) if path else shapes.packaged()
 
 
