@@ -9,6 +9,7 @@ import stand_ins
 import torch
 from on_gpu import capture
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemmladder
@@ -113,14 +114,35 @@ def test_a_16_bit_checkpoint_is_quantised_as_it_loads(device):
     assert state["0.weight"].dtype == torch.bfloat16 and len(state) == 3
 
 
-def test_values_are_never_loaded_without_their_scales():
-    model = to_fp8(mlp())
-    by_blocks = to_fp8(mlp(seed=1), block=(128, 128)).state_dict()
-    with pytest.raises(RuntimeError, match="scales of shape"):
-        model.load_state_dict(by_blocks)
-    with pytest.raises(RuntimeError, match="no weight_scale_inv"):
-        model.load_state_dict({"0.weight": by_blocks["0.weight"]}, strict=False)
-    assert torch.equal(model[0].weight.float(), to_fp8(mlp())[0].weight.float())
+VALUES, SCALES = torch.ones(400, 272).to(FP8), torch.ones(400, 1)
+
+
+@pytest.mark.parametrize(
+    ("weight", "scales", "words"),
+    [
+        (VALUES, torch.ones(4, 3), "scales of shape"),
+        (VALUES, None, "no weight_scale_inv"),
+        (None, SCALES, "cannot load alone"),
+        (VALUES[:, :16], SCALES, r"must be \(400, 272\)"),
+        (VALUES.bfloat16(), SCALES, "leave weight_scale_inv out"),  # as after `state.update(...)`
+        (VALUES.to(torch.float8_e5m2), SCALES, "must be torch.float8_e4m3fn"),
+    ],
+)
+def test_values_and_scales_load_together_or_not_at_all(weight, scales, words):
+    model, state = to_fp8(mlp()), {"0.weight": weight, "0.weight_scale_inv": scales}
+    with pytest.raises(RuntimeError, match=rf"0\.weight .*{words}"):
+        model.load_state_dict({k: x for k, x in state.items() if x is not None}, strict=False)
+    assert_same_state(model, to_fp8(mlp()))
+
+
+def test_a_weight_that_a_hook_renames_is_quantised_too():
+    def rename(layer, state, *rest):
+        state["weight"] = state.pop("kernel").T
+
+    layer, other = to_fp8(mlp())[2], mlp(seed=1)[2]
+    layer.register_load_state_dict_pre_hook(rename)
+    layer.load_state_dict({"kernel": other.weight.T})
+    assert_same_state(layer, to_fp8(other))
 
 
 @pytest.mark.parametrize(
@@ -175,6 +197,19 @@ def test_a_filter_chooses_and_hooks_stay():
     to_fp8(model, filter=lambda layer, name: name == "0")(inputs(2))
     assert [type(model[0]), type(model[2]), seen] == [Fp8Linear, nn.Linear, [1]]
     assert type(gemmladder.revert(gemmladder.convert(model))[0]) is Fp8Linear
+
+
+def test_a_bias_that_a_hook_computes_is_no_obstacle():
+    stock = prune.l1_unstructured(mlp()[0], "bias", 0.5)
+    right, result = stock(inputs(2)), to_fp8(stock)(inputs(2))
+    assert 0.01 < error(result, right) < 0.05 and not result.requires_grad
+
+
+def test_a_replaced_weight_is_named():
+    layer = to_fp8(mlp())[0]
+    layer.weight = mlp()[0].weight
+    with pytest.raises(ArgumentError, match="has been replaced"):
+        layer.cpu()(inputs(2))
 
 
 @pytest.mark.parametrize(

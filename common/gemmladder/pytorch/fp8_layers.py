@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from gemmladder.errors import ArgumentError
 from gemmladder.operations.fp8_linear import fp8_linear, imitate
 from gemmladder.operations.quantize import checks, reference
 from gemmladder.operations.quantize.op import quantize
@@ -58,32 +59,16 @@ class Fp8Linear(nn.Module):
         """`.half()` and `.to(dtype)` leave integers alone, so they are shown only the bits."""
 
         def keeping_type(x: Tensor) -> Tensor:
-            if x is not self.weight and x is not self.weight_scale_inv:
+            if x.dtype not in _BITS or (x is not self.weight and x is not self.weight_scale_inv):
                 return fn(x)
             bits = fn(x.view(_BITS[x.dtype]))
             return bits.view(x.dtype) if bits.dtype == _BITS[x.dtype] else x.to(bits.device)
 
         return super()._apply(keeping_type, recurse)  # type: ignore[no-untyped-call,no-any-return]
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Values and scales load together. torch would cast a weight, and keep the old scales."""
-        of_weight, of_scales = prefix + "weight", prefix + "weight_scale_inv"
-        weight, scales, errors = state.get(of_weight), state.get(of_scales), rest[-1]
-        if isinstance(weight, Tensor) and weight.shape == self.weight.shape:
-            wanted = tuple(self.weight_scale_inv.shape)
-            if scales is None and weight.is_floating_point() and weight.itemsize > 1:
-                weight, scales = _quantize_weight(weight, self.block)
-            if scales is None:
-                errors.append(f"{of_weight} is {weight.dtype}, but has no weight_scale_inv")
-                return
-            if scales.shape != wanted:
-                errors.append(
-                    f"{of_weight} has scales of shape {tuple(scales.shape)}, but "
-                    f"block={self.block!r} needs {wanted}: give to_fp8 the checkpoint's block"
-                )
-                return
-            state[of_weight], state[of_scales] = weight.to(checks.VALUES), scales.float()
-        super()._load_from_state_dict(state, prefix, *rest)
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        with self.register_load_state_dict_pre_hook(_load_as_a_pair):  # after the user's own hooks
+            super()._load_from_state_dict(*arguments)
 
     def __getstate__(self) -> dict[str, Any]:
         """`pickle` can write an FP8 tensor but not read it back, so it too is given the bits."""
@@ -185,8 +170,7 @@ def _convert(layers: list[Any], block: Block) -> None:
         layer.__class__ = Fp8Linear
         layer.out_features, layer.in_features = values.shape
         layer.block, layer.weight, layer.weight_scale_inv = block, values, scales
-        if layer.bias is not None:
-            layer.bias.requires_grad_(False)
+        layer.requires_grad_(False)
 
 
 def _quantize_weight(weight: Tensor, block: Block) -> tuple[Tensor, Tensor]:
@@ -196,3 +180,38 @@ def _quantize_weight(weight: Tensor, block: Block) -> tuple[Tensor, Tensor]:
             return quantize(weight, block)
     values, scales = reference.quantize(weight, block)
     return values, scales.contiguous()
+
+
+def _load_as_a_pair(layer: Fp8Linear, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Values and scales load together or not at all. torch would cast one, and keep the other."""
+    keys, errors = (prefix + "weight", prefix + "weight_scale_inv"), rest[-1]
+    if any(key in state for key in keys):
+        try:
+            pair = _pair_for(layer, *map(state.get, keys))
+        except ArgumentError as fault:
+            errors.append(f"{keys[0]} {fault}")
+            pair = layer.weight.detach(), layer.weight_scale_inv.detach()
+        state.update(zip(keys, pair, strict=True))
+
+
+def _pair_for(layer: Fp8Linear, weight: object, scales: object) -> tuple[Tensor, Tensor]:
+    """What `layer` is to hold, given a checkpoint's two entries."""
+    if not isinstance(weight, Tensor):
+        raise ArgumentError("is missing or is no tensor, and weight_scale_inv cannot load alone")
+    if weight.shape != layer.weight.shape:
+        raise ArgumentError(f"is {tuple(weight.shape)}, but must be {tuple(layer.weight.shape)}")
+    if not isinstance(scales, Tensor):
+        if weight.is_floating_point() and weight.itemsize > 1:
+            return _quantize_weight(weight, layer.block)
+        raise ArgumentError(f"is {weight.dtype}, but has no weight_scale_inv")
+    if weight.dtype != checks.VALUES:
+        raise ArgumentError(
+            f"is {weight.dtype}, but one with scales must be {checks.VALUES}: "
+            "cast it if the scales are its own, or else leave weight_scale_inv out"
+        )
+    if scales.shape != layer.weight_scale_inv.shape:
+        raise ArgumentError(
+            f"has scales of shape {tuple(scales.shape)}, but block={layer.block!r} needs "
+            f"{tuple(layer.weight_scale_inv.shape)}: give to_fp8 the checkpoint's block"
+        )
+    return weight, scales.float()
