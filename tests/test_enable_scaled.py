@@ -143,9 +143,10 @@ def test_every_form_is_replaced():
 
 
 @pytest.mark.gpu
-def test_it_is_served_under_inductor_and_in_a_graph():
-    given = operands("cuda", "row")
-    right = product(*given).bfloat16()
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_it_is_served_under_inductor_and_in_a_graph(device):
+    given = operands(device, "row")
+    right = product(*given).bfloat16()  # outside enable(), which would count it as left to torch
     with enable():
         graph, captured = capture(lambda: scaled(given))
         graph.replay()
