@@ -9,6 +9,7 @@ import stand_ins
 import torch
 from on_gpu import capture
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils import prune
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -280,6 +281,32 @@ def test_an_input_with_any_strides(device):
     off_by_one = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
     for view in (x[:, -1:], x.transpose(0, 1), x[:1].expand_as(x), off_by_one, torch._neg_view(x)):
         assert torch.equal(layer(view), layer(view.clone(memory_format=torch.contiguous_format)))
+
+
+@pytest.mark.parametrize("name", ["bias", "weight_scale_inv"])
+def test_a_parameter_that_is_negated_or_freed(monkeypatch, name):
+    stand_ins.emulate_gpu(monkeypatch)
+    layer, x = to_fp8(mlp())[0], inputs(5)
+    right, negated = layer(x), torch._neg_view(-getattr(layer, name))
+    setattr(layer, name, nn.Parameter(negated, requires_grad=False))
+    assert torch.equal(layer(x), right)
+    freed = nn.Parameter(negated.resolve_neg(), requires_grad=False)
+    setattr(layer, name, freed)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ArgumentError, match="no memory of its own"):
+        layer(x)
+
+
+def test_the_bare_operators_drop_no_tangent():
+    """An exported model calls them directly."""
+    layer, operators = to_fp8(mlp())[0], torch.ops.gemmladder
+    tensors = layer.weight, layer.weight_scale_inv, layer.bias
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(inputs(2), inputs(2))
+        with pytest.raises(ArgumentError, match="no forward-mode"):
+            operators.fp8_linear(x, *tensors, "row", None, x.dtype)
+        with pytest.raises(ArgumentError, match="no forward-mode"):
+            operators.quantize(x, "row")
 
 
 @every_recipe

@@ -73,11 +73,11 @@ class _Prepared(dispatch.Prepared):
         self, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None,
         block: Block, activation: str | None, dtype: torch.dtype,
     ) -> None:  # fmt: skip
+        arguments.check_memory(x=x, weight=weight, scales=scales, bias=bias)
         rows = x.view(-1, x.shape[-1])
         a, scale_a = checks.empty_results(rows, input_block(block))
         tensors = {"a": a, "b": weight.T, "scale_a": scale_a, "scale_b": scales.T, "c": bias}
         posed = scaled.pose(a, weight.T, scale_a, scales.T, bias, activation, dtype, False)
-        arguments.check_memory(x=x)
         plan, index = launching.plan_for(posed, tensors)
         super().__init__(posed, plan, index, (*x.shape[:-1], len(weight)), (*tensors, "d"))
         self.rounding = eager.prepare(rows, input_block(block)).execution
@@ -98,9 +98,10 @@ def _compute(
         on_hopper = modes.is_on_gpu(x) and not gpu.why_torch_is_preferred(x.device)
         if not (on_hopper and x.numel() and weight.numel()):
             return imitate(x, weight, scales, bias, block, activation).to(dtype).contiguous()
-        if arguments.is_lazy(x) or not x.is_contiguous():
-            x = arguments.written_out(x).contiguous()
-            return _compute(x, weight, scales, bias, block, activation, dtype)
+        if any(map(arguments.is_lazy, (x, weight, scales, bias))) or not x.is_contiguous():
+            x, weight, scales = map(arguments.written_out, (x, weight, scales))
+            bias = None if bias is None else arguments.written_out(bias)
+            return _compute(x.contiguous(), weight, scales, bias, block, activation, dtype)
         dispatch.remember(key, call := _Prepared(x, weight, scales, bias, block, activation, dtype))
     if private.current_device() != call.gpu:
         with torch.cuda.device(call.gpu):
@@ -133,6 +134,7 @@ def _run(
     x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None,
     block: str, activation: str | None, out_dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
+    modes.refuse_forward_mode()
     return _compute(x, weight, scales, bias, checks.unspelled(block), activation, out_dtype)
 
 

@@ -26,7 +26,7 @@ def quantize(x: Tensor, block: Block) -> tuple[Tensor, Tensor]:
         x: fp16, bf16 or fp32, with any shape and strides.
         block: which elements share a scale: "tensor", "row", (1, 128) or (128, 128).
     """
-    if block != "row":
+    if block != "row":  # the commonest needs no look-up
         block = checks.block_of(block)
     if is_eager(x, x) and x.layout is torch.strided and not (x.is_nested or needs_gradient(x)):
         return eager.quantize(x, block)
@@ -39,6 +39,7 @@ def quantize(x: Tensor, block: Block) -> tuple[Tensor, Tensor]:
 @torch.library.impl(_NAME, "default")
 def _run(x: Tensor, block: str) -> tuple[Tensor, Tensor]:
     check_tensors({"x": x}, {})
+    refuse_forward_mode()
     return eager.quantize(x, checks.unspelled(block))
 
 
