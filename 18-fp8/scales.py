@@ -38,9 +38,7 @@ class Scales(NamedTuple):
 
     sRows: cute.Tensor  # (rows, entries)
     sGroups: cute.Tensor  # (groups, entries)
-    group_n: cutlass.Constexpr[
-        int
-    ]  # the columns of a group, which share a scale: 1 with row scales
+    group_n: cutlass.Constexpr[int]  # a group's columns, which share a scale: 1 with row scales
     full: cute.Pointer  # a barrier for each entry: every lane's copies have arrived
     empty: cute.Pointer  # a barrier for each entry: every consumer warp has read it
 

@@ -12,9 +12,15 @@ from gemmladder.planning.problem import MAX_EXTENT, Matrix, Problem
 Block = str | tuple[int, int]
 """The elements that share a scale: "tensor", "row", (1, 128) or (128, 128)."""
 
+BLOCK = 128  # the long side of those two
+
 _LARGEST_TEAM = 1024
 _TEAM_OF_TWO_PASSES = 256
 _ROWS_OF_TWO_PASSES = 8  # a wider tile would leave more of itself past the end of a row
+
+
+def count_blocks(size: int) -> int:
+    return (size + BLOCK - 1) // BLOCK
 
 
 def plan(problem: Problem, block: Block, device: Device, kernel: Source | None = None) -> Plan:

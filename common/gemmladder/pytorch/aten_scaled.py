@@ -11,6 +11,7 @@ from torch.nn.functional import ScalingType
 
 from gemmladder.operations.scaled import eager
 from gemmladder.planning.placement import round_up
+from gemmladder.planning.quantization import count_blocks
 from gemmladder.pytorch import aten
 from gemmladder.pytorch.aten import INVALID, Unserved
 from gemmladder.pytorch.modes import FLOATS
@@ -77,17 +78,13 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
 
 
 def _unpadded(scale_b: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """That function wants the block scales of `b` in whole fours along K, and no e5m2."""
+    """`scaled_mm` wants the block scales of `b` in whole fours along K, and no e5m2."""
     if not (a.dtype == b.dtype == _E4M3 and b.ndim == scale_b.ndim == 2):
         raise Unserved(_OTHER_RECIPE)
-    blocks = _blocks(len(b))
+    blocks = count_blocks(len(b))
     if len(scale_b) != round_up(blocks, 4) or not scale_b.T.is_contiguous():
         raise Unserved(_OTHER_RECIPE)
     return scale_b[:blocks]
-
-
-def _blocks(size: int) -> int:
-    return (size + 127) // 128
 
 
 def _check_operands(
@@ -117,7 +114,7 @@ def _recipe(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, padded: bool
         return "tensor"
     if shapes == ((m, 1), (1, n)) and scale_a.is_contiguous() and scale_b.is_contiguous():
         return "row"
-    if shapes == ((m, _blocks(k)), (_blocks(k), _blocks(n))):
+    if shapes == ((m, count_blocks(k)), (count_blocks(k), count_blocks(n))):
         if scale_a.T.is_contiguous() and (padded or scale_b.T.is_contiguous()):
             return "block"
     raise Unserved(_OTHER_RECIPE)

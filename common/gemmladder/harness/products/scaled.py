@@ -13,10 +13,10 @@ from gemmladder.harness import reference
 from gemmladder.harness.cases import Case, Draw, Operands, among_nans
 from gemmladder.lesson import FAST_ACCUM, FP8_TYPES
 from gemmladder.operations.scaled import checks, eager
-from gemmladder.operations.scaled.checks import BLOCK
 from gemmladder.planning.placement import round_up
 from gemmladder.planning.planner import Kernel
 from gemmladder.planning.problem import Problem
+from gemmladder.planning.quantization import BLOCK, count_blocks
 from gemmladder.pytorch import private
 
 E4M3, E5M2 = FP8_TYPES
@@ -46,7 +46,7 @@ class ScaledCase(Case):
 
     def operands(self, draw: Draw) -> "ScaledOperands":
         """The scales lie as torch wants them. With integers, they are powers of two."""
-        m, n, k_blocks = self.m, self.n, -(-self.k // BLOCK)
+        m, n, k_blocks = self.m, self.n, count_blocks(self.k)
 
         def scales(*shape: int) -> Tensor:
             exponents = draw.values(shape, "float32", limit=1)
@@ -56,7 +56,7 @@ class ScaledCase(Case):
         b = draw.matrix((self.k, n), self.b_dtype, self.layout[1])
         if self.scales == "block":
             scale_a = scales(k_blocks, m).T
-            scale_b = scales(-(-n // BLOCK), round_up(k_blocks, 4))[:, :k_blocks].T
+            scale_b = scales(count_blocks(n), round_up(k_blocks, 4))[:, :k_blocks].T
         else:
             by_row = self.scales == "row"
             scale_a, scale_b = (scales(m, 1), scales(1, n)) if by_row else (scales(), scales())

@@ -8,7 +8,7 @@ from torch import Tensor
 from gemmladder.errors import ArgumentError
 from gemmladder.operations.arguments import check_tensors, dtype_name, matrix_of
 from gemmladder.planning.problem import MAX_EXTENT, Matrix, Problem
-from gemmladder.planning.quantization import Block
+from gemmladder.planning.quantization import Block, count_blocks
 from gemmladder.pytorch.modes import FLOATS
 
 SPELLINGS: dict[Block, str] = {
@@ -47,9 +47,9 @@ def check_input(x: Tensor, block: Block) -> None:
 def scales_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
     if block == "tensor":
         return (1,) * len(shape)
-    columns = 1 if block == "row" else (shape[-1] + 127) // 128
+    columns = 1 if block == "row" else count_blocks(shape[-1])
     if block == (128, 128):
-        return (*shape[:-2], (shape[-2] + 127) // 128, columns)
+        return (*shape[:-2], count_blocks(shape[-2]), columns)
     return (*shape[:-1], columns)
 
 

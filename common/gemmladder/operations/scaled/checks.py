@@ -9,8 +9,7 @@ from gemmladder.operations import arguments
 from gemmladder.operations.arguments import dtype_name, matrix_of
 from gemmladder.operations.dense import checks as dense
 from gemmladder.planning.problem import Formula, Problem
-
-BLOCK = 128
+from gemmladder.planning.quantization import count_blocks
 
 
 def check(
@@ -61,7 +60,7 @@ def check_kinds(
 def recipe_of(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str:
     """What a scale stands for: "tensor", "row" or "block". Where two fit, they mean the same."""
     (m, k), n = a.shape, b.shape[1]
-    k_blocks, n_blocks = (k + BLOCK - 1) // BLOCK, (n + BLOCK - 1) // BLOCK
+    k_blocks, n_blocks = count_blocks(k), count_blocks(n)
     rows, blocks = ((m, 1), (1, n)), ((m, k_blocks), (k_blocks, n_blocks))
     given = tuple(scale_a.shape), tuple(scale_b.shape)
     if scale_a.numel() == 1 and scale_b.numel() == 1:

@@ -7,6 +7,7 @@ from gemmladder.planning.device import Device
 from gemmladder.planning.families import persistent
 from gemmladder.planning.family import Choice
 from gemmladder.planning.problem import Problem
+from gemmladder.planning.quantization import count_blocks
 from gemmladder.planning.scaled_cost import StepTimes
 
 LESSON, PRODUCT = "18-fp8", "scaled"
@@ -31,7 +32,8 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     dense, promotes = scaled_cost.in_16_bits(problem), scaled_cost.promotes(problem)
     (m, n, k, _), facts = problem.mnkl, cost.facts_of(dense, device)
-    bare = 1 if promotes or facts.addend_bytes or facts.out_bytes == 4 else 0.2
+    defers_stores = not (promotes or facts.addend_bytes or facts.out_bytes == 4)
+    bare = 0.2 if defers_stores else 1
     for tile in (it for it in TILES if it["PROMOTE"] == promotes):
         tile_n = tile["TILE_N"]
         rows, columns = max(-(-m // _TILE_M), 1), max(-(-n // tile_n), 1)
@@ -45,5 +47,5 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
                 clusters * cluster, rounds, bare, 2 * facts.smooth + 2 * facts.unaligned,
             )  # fmt: skip
             us = cost.microseconds(work, persistent.RATES)
-            us = scaled_cost.with_promotion(us, rounds * -(-k // 128), _STEP_US[tile_n], problem)
+            us = scaled_cost.with_promotion(us, rounds * count_blocks(k), _STEP_US[tile_n], problem)
             yield Choice(LESSON, tile, {"CLUSTER": cluster}, us)
