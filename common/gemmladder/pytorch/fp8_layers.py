@@ -67,7 +67,8 @@ class Fp8Linear(nn.Module):
         return super()._apply(keeping_type, recurse)  # type: ignore[no-untyped-call,no-any-return]
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
-        with self.register_load_state_dict_pre_hook(_load_as_a_pair):  # after the user's own hooks
+        """The hook is added only now, so that it comes after any that rename the entries."""
+        with self.register_load_state_dict_pre_hook(_load_as_a_pair):  # type: ignore[no-untyped-call]
             super()._load_from_state_dict(*arguments)
 
     def __getstate__(self) -> dict[str, Any]:
