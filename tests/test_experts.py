@@ -1,6 +1,7 @@
 """The implementation of transformers' experts, against transformers' own in float64."""
 
 import copy
+import inspect
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -30,6 +31,9 @@ def interleaved_gate(self, both):
 
 
 def layer(where, inner=24, activation=nn.SiLU, gate=None, **flags):
+    if missing := flags.keys() - inspect.signature(moe.use_experts_implementation).parameters:
+        pytest.skip(f"this release of transformers has no {missing}")
+
     class Experts(nn.Module):
         def __init__(self, config):
             super().__init__()
@@ -42,12 +46,19 @@ def layer(where, inner=24, activation=nn.SiLU, gate=None, **flags):
                 setattr(self, name, nn.Parameter(torch.randn(EXPERTS, *shape) / k**0.5))
                 if flags.get("has_bias"):
                     setattr(self, f"{name}_bias", nn.Parameter(torch.randn(EXPERTS, n)))
+            if flags.get("has_post_expert_norm"):
+                self.shift = nn.Parameter(torch.randn(EXPERTS, WIDTH))
+
+        def _apply_post_expert_norm(self, rows, experts):
+            return nn.functional.rms_norm(rows, (WIDTH,), eps=1e-6) + self.shift[experts]
 
     if gate:
         Experts._apply_gate = gate
     torch.manual_seed(0)
     config = SimpleNamespace(_experts_implementation="gemmladder")
-    return moe.use_experts_implementation(Experts, **flags)(config).to(where, torch.bfloat16)
+    experts = moe.use_experts_implementation(Experts, **flags)(config)
+    experts._is_expert_parallel = True  # or else transformers' own code expects no sentinel
+    return experts.to(where, torch.bfloat16)
 
 
 def outcome(experts, call=None, tokens=TOKENS):
@@ -85,6 +96,7 @@ KINDS = {
         "gate": clamped_gate,
     },
     "biased": {"has_bias": True},
+    "with a norm at the end": {"has_post_expert_norm": True},
     "ungated": {"has_gate": False, "activation": nn.Sigmoid},
     "a gate of its own": {"gate": clamped_gate},
     "an activation of its own": {"activation": nn.Tanh},
@@ -167,6 +179,22 @@ def test_a_whole_model_takes_it_by_name(monkeypatch):
 def test_what_the_kernels_do_not_take_is_left_to_transformers():
     experts = layer("cpu").float()
     assert_agrees(experts, outcome(experts))
+
+
+def test_a_flag_from_a_later_release_is_left_to_transformers(monkeypatch):
+    monkeypatch.setattr("gemmladder.pytorch.experts._UNKNOWN_FLAGS", {"has_a_new_step": False})
+    launched, experts = stand_ins.emulate_gpu(monkeypatch), layer("cpu")
+    experts.has_a_new_step = True
+    assert_agrees(experts, outcome(experts))
+    assert not launched
+
+
+def test_the_flags_that_an_early_release_lacks_have_their_defaults(monkeypatch):
+    stand_ins.emulate_gpu(monkeypatch)
+    experts, early = layer("cpu"), layer("cpu")
+    for name in ("has_gate", "is_concatenated", "has_post_expert_norm"):
+        vars(early).pop(name, None)
+    assert_agrees(experts, outcome(early))
 
 
 def test_importing_gemmladder_first_does_not_import_transformers_and_still_registers():

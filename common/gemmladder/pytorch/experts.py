@@ -1,6 +1,7 @@
 """A layer of experts, as transformers' `ExpertsInterface` calls it. This imports transformers."""
 
-from typing import Any
+import inspect
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,38 +26,76 @@ _ACTIVATIONS = {
 }
 
 
+class Flags(NamedTuple):
+    """What transformers says of a kind of experts. An early release lacks the later flags."""
+
+    has_gate: bool = True
+    has_bias: bool = False
+    is_transposed: bool = False  # whether a weight is (inputs, outputs)
+    is_concatenated: bool = True  # or else the gate's outputs and up's alternate
+    has_post_expert_norm: bool = False
+
+
+_DEFAULTS = Flags()._asdict()
+# A later release may add a flag, and with it a step that would be left out here.
+_UNKNOWN_FLAGS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(moe.use_experts_implementation).parameters.items()
+    if name not in _DEFAULTS and name not in ("experts_class", "experts_interface")
+}
+
+
+def _flags_of(experts: Any) -> Flags:
+    return Flags(*[getattr(experts, name, default) for name, default in _DEFAULTS.items()])
+
+
 def forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Each token's experts, summed by their weights. An index past the last expert adds nothing."""
-    first = "gate_up_proj" if experts.has_gate else "up_proj"
+    flags = _flags_of(experts)
+    first = "gate_up_proj" if flags.has_gate else "up_proj"
     up, down = getattr(experts, first), experts.down_proj
-    if not _suits_the_kernels(hidden_states, up, down):
+    if _has_an_unknown_flag(experts) or not _suits_the_kernels(hidden_states, up, down):
         result: Tensor = moe.grouped_mm_experts_forward(
             experts, hidden_states, top_k_index, top_k_weights
         )
         return result
-    dtype = modes.cast_type(up)
-    up, down = modes.autocast(up, down, None)[:2]
-    up, down = (up, down) if experts.is_transposed else (up.mT, down.mT)
+    up, down, _ = modes.autocast(up, down, None)
+    up, down = (up, down) if flags.is_transposed else (up.mT, down.mT)
     routes = route(top_k_index, len(up))
-    weights = top_k_weights.flatten()[routes.order, None]
 
-    x = spread(hidden_states.to(dtype), routes)
+    x = spread(hidden_states.to(up.dtype), routes)
     if activation := fused_activation(experts):
         inner = grouped_gate(x, up, routes.offsets, activation)
     else:
         inner = _add_bias(experts, first, grouped_gemm(x, up, routes.offsets), routes)
         inner = _activate(experts, inner)
-
-    # The down projection is linear, so the weights may go on whichever side of it is narrower.
-    # But in fp16, small weights could make the projection's input underflow.
-    if down.shape[1] < down.shape[2] and not experts.has_bias and dtype == torch.bfloat16:
-        y = grouped_gemm((inner * weights).to(dtype), down, routes.offsets)
-    else:
-        y = grouped_gemm(inner.to(dtype), down, routes.offsets)
-        y = _add_bias(experts, "down_proj", y, routes) * weights
+    y = _project_down(experts, inner, down, top_k_weights.flatten()[routes.order, None], routes)
     return collect(y, routes).to(hidden_states.dtype)
+
+
+def _project_down(
+    experts: Any, inner: Tensor, down: Tensor, weights: Tensor, routes: Routes
+) -> Tensor:
+    """Each row's result, times the router's weight for it."""
+    flags, (count, inputs, outputs) = _flags_of(experts), down.shape
+    # If all that is left is linear, the weights may go on whichever side of it is narrower.
+    # But in fp16, small weights could make the projection's input underflow.
+    linear = not (flags.has_bias or flags.has_post_expert_norm)
+    if linear and inputs < outputs and down.dtype == torch.bfloat16:
+        return grouped_gemm((inner * weights).to(down.dtype), down, routes.offsets)
+
+    y = grouped_gemm(inner.to(down.dtype), down, routes.offsets)
+    y = _add_bias(experts, "down_proj", y, routes)
+    if flags.has_post_expert_norm:  # which need not leave a row of zeros as it is
+        y = experts._apply_post_expert_norm(y, routes.experts.clamp(max=count - 1))
+        y = y.masked_fill(routes.experts[:, None] >= count, 0)
+    return y * weights
+
+
+def _has_an_unknown_flag(experts: Any) -> bool:
+    return any(getattr(experts, name, usual) != usual for name, usual in _UNKNOWN_FLAGS.items())
 
 
 def _suits_the_kernels(x: Tensor, up: Tensor, down: Tensor) -> bool:
@@ -64,6 +103,7 @@ def _suits_the_kernels(x: Tensor, up: Tensor, down: Tensor) -> bool:
         all(type(tensor) in modes.PLAIN_TYPES for tensor in (x, up, down))
         and modes.is_on_gpu(x)
         and up.dtype in modes.FLOATS
+        and down.dtype == up.dtype
         and dtype_name(modes.cast_type(up)) in HALF_TYPES
         and _is_hopper(x.device)
     )
@@ -81,8 +121,9 @@ def _has_the_usual_gate(experts: Any) -> bool:
 
 def fused_activation(experts: Any) -> str | None:
     """The gate's activation, if the first product's kernel can apply all that follows it."""
-    plain = experts.has_gate and experts.is_concatenated and not experts.has_bias
-    width = experts.down_proj.shape[1 if experts.is_transposed else 2]
+    flags = _flags_of(experts)
+    plain = flags.has_gate and flags.is_concatenated and not flags.has_bias
+    width = experts.down_proj.shape[1 if flags.is_transposed else 2]
     if not (plain and _has_the_usual_gate(experts)) or width % GATED_MULTIPLE:
         return None
     function = experts.act_fn
@@ -90,16 +131,17 @@ def fused_activation(experts: Any) -> str | None:
 
 
 def _activate(experts: Any, x: Tensor) -> Any:
-    if not experts.has_gate:
+    flags = _flags_of(experts)
+    if not flags.has_gate:
         return experts.act_fn(x)
-    if not experts.is_concatenated and _has_the_usual_gate(experts):
+    if not flags.is_concatenated and _has_the_usual_gate(experts):
         return experts.act_fn(x[:, 0::2]) * x[:, 1::2]
     return experts._apply_gate(x)
 
 
 def _add_bias(experts: Any, name: str, x: Tensor, routes: Routes) -> Tensor:
     """Each row gets its expert's bias, and a row that has no expert stays 0."""
-    if not experts.has_bias:
+    if not _flags_of(experts).has_bias:
         return x
     bias = getattr(experts, f"{name}_bias")
     padded = nn.functional.pad(bias, (0, 0, 0, 1))
