@@ -181,15 +181,38 @@ def test_the_operators_pass_torchs_checks_and_count_their_flops(device):
     assert counter.get_total_flops() == 3 * 2 * 24 * 16 * 72
 
 
+def exact_gate(a, b, offsets, activation="relu"):
+    gate, up = grouped(a, b, offsets).chunk(2, 1)
+    return getattr(functional, activation)(gate) * up
+
+
 def test_the_gate_keeps_its_halves_in_order_forward_and_backward(device):
     tensors = inputs(device, [0, 3, 300], 310, n=2 * 136, k=8)
-
-    def exact(a, b, offsets):
-        gate, up = grouped(a, b, offsets).chunk(2, 1)
-        return gate.relu() * up
-
     ours = with_gradients(lambda *it: grouped_gate(*it, "relu"), *tensors)
-    assert_exact(ours, with_gradients(exact, *tensors))
+    assert_exact(ours, with_gradients(exact_gate, *tensors))
+
+
+def test_a_gate_that_kept_no_products_still_has_gradients(monkeypatch):
+    stand_ins.emulate_gpu(monkeypatch)
+    tensors, operator = inputs("cpu", [2, 5], 6, n=16, k=8), torch.ops.gemmladder.grouped_gate
+    ours = with_gradients(lambda *it: operator(*it, "relu", False)[0], *tensors)
+    assert_exact(ours, with_gradients(exact_gate, *tensors))
+
+
+def test_a_silu_gate_has_second_derivatives_and_works_under_torch_func(monkeypatch):
+    stand_ins.emulate_gpu(monkeypatch)
+    a, b, offsets = inputs("cpu", [2, 5], 6, n=16, k=8)
+    a.requires_grad_(), b.requires_grad_()
+
+    def derivatives(gate):
+        def loss(a):
+            return gate(a, b, offsets, "silu").float().square().sum()
+
+        (first,) = torch.autograd.grad(loss(a), a, create_graph=True)
+        return *torch.autograd.grad(first.sum(), (a, b)), torch.func.grad(loss)(a)
+
+    for ours, exact in zip(derivatives(grouped_gate), derivatives(exact_gate), strict=True):
+        assert (ours - exact).norm() < 0.02 * exact.norm()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gemmladder.operations.arguments import check_options, check_tensors
+from gemmladder.operations.gated.gate import gate
 from gemmladder.operations.grouped import gradients, op
 from gemmladder.pytorch.modes import autocast, is_eager, needs_gradient, refuse_forward_mode
 from gemmladder.pytorch.private import are_func_transforms_active
@@ -35,22 +36,23 @@ def grouped_gemm(
 def grouped_gate(a: Tensor, b: Tensor, offsets: Tensor, activation: str) -> Tensor:
     """`act(g) * u`, where `g` and `u` are the left and right halves of the grouped product."""
     a, b, _ = autocast(a, b, None)
-    result: Tensor = _route(True, a, b, offsets, activation, needs_gradient(a, b))[0]
+    if are_func_transforms_active():  # which have a rule for the plain product alone
+        return gate(activation, *_product(a, b, offsets).chunk(2, 1))
+    refuse_forward_mode()
+    keep = needs_gradient(a, b)
+    run: Any = op.run_gated if is_eager(a, b, offsets) and not keep else op.grouped_gate
+    result: Tensor = run(a, b, offsets, activation, keep)[0]
     return result
 
 
 def _product(a: Tensor, b: Tensor, offsets: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    result: Tensor = _route(False, a, b, offsets, out_dtype)
-    return result
-
-
-def _route(gated: bool, a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Any:
+    """`grouped_gemm` without autocast."""
     if is_eager(a, b, offsets) and not needs_gradient(a, b):
-        return (op.run_gated if gated else op.run_plain)(a, b, offsets, *options)
+        return op.run_plain(a, b, offsets, out_dtype)
     refuse_forward_mode()
-    operator = op.grouped_gate if gated else op.grouped_gemm
-    run: Any = _Transformed.apply if are_func_transforms_active() else operator
-    return run(a, b, offsets, *options)
+    run: Any = _Transformed.apply if are_func_transforms_active() else op.grouped_gemm
+    result: Tensor = run(a, b, offsets, out_dtype)
+    return result
 
 
 class _Transformed(torch.autograd.Function):
@@ -60,11 +62,9 @@ class _Transformed(torch.autograd.Function):
     setup_context = staticmethod(gradients.remember)
 
     @staticmethod
-    def forward(a: Tensor, b: Tensor, offsets: Tensor, option: Any, *keep: bool) -> Any:
-        if keep:
-            return op.grouped_gate(a, b, offsets, option, True)
-        return op.grouped_gemm(a, b, offsets, option)
+    def forward(a: Tensor, b: Tensor, offsets: Tensor, out_dtype: torch.dtype | None) -> Any:
+        return op.grouped_gemm(a, b, offsets, out_dtype)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return gradients.differentiate(_product, ctx, *grads)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients.differentiate(_product, ctx, grad)

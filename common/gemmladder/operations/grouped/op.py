@@ -1,5 +1,6 @@
 """The grouped products as torch.compile, modes and tensor subclasses see them."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,10 +60,16 @@ def _count_flops(a_shape: torch.Size, b_shape: torch.Size, *others: Any, **optio
     return 2 * a_shape[0] * a_shape[1] * b_shape[-1]
 
 
-def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    return gradients.differentiate(lambda *inputs: grouped_gemm(*inputs, None), ctx, *grads)
+def _product(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    result: Tensor = grouped_gemm(a, b, offsets, None)
+    return result
 
 
-for _name, _run in ((_PLAIN, run_plain), (_GATED, run_gated)):
+for _name, _run, _remember, _differentiate in (
+    (_PLAIN, run_plain, gradients.remember, gradients.differentiate),
+    (_GATED, run_gated, gradients.remember_gated, gradients.differentiate_gated),
+):
     torch.library.impl(_name, "default")(_run)
-    torch.library.register_autograd(_name, _backward, setup_context=gradients.remember)
+    torch.library.register_autograd(
+        _name, partial(_differentiate, _product), setup_context=_remember
+    )
