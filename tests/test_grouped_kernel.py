@@ -2,10 +2,12 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import on_gpu
 import pytest
+import stand_ins
 import sweep
 import torch
 from hypothesis import given
@@ -18,6 +20,8 @@ from gemmladder.kernels.groups import Tiling, count_stacks, tile_of
 from gemmladder.kernels.ragged import in_window
 from gemmladder.planning.device import H100
 from gemmladder.planning.families import grouped
+from gemmladder.planning.placement import COUNTER
+from gemmladder.pytorch import private
 
 SOURCE = catalog.source(grouped.LESSON)
 FORMS = {
@@ -155,6 +159,27 @@ def test_shared_memory_is_not_reused_too_early(form):
     torch.cuda.synchronize()
     operands.check(first)
     assert differences == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["rows", "k"])
+def test_wild_offsets_with_tall_tiles_and_tickets(form):
+    sweep.skip_unless_runnable(SOURCE)
+    operands = cases.plain(case_of(FORMS[form], 3000, 272, 72, 100, 0.0, 0), integers=True)
+    noise = torch.randint(-400, 400, (100,), generator=torch.Generator().manual_seed(0))
+    for step in (20, 40, -40):  # which leaves rows over, runs past them, and falls throughout
+        operands.offsets.copy_(torch.arange(100) * step + noise)
+        exact = stand_ins.grouped(operands.a, operands.b, operands.offsets)
+        assert torch.equal(operands.run(SOURCE), exact.bfloat16())
+
+
+def test_each_launch_allocates_its_own_counter(monkeypatch):
+    stand_ins.emulate_gpu(monkeypatch)
+    operands = cases.plain(case_of(FORMS["rows"], 20, 16, 8, 3, 0.0, 0), "cpu")
+    operands.run(SOURCE)
+    monkeypatch.setattr(private, "allocate", allocate := mock.Mock(wraps=private.allocate))
+    operands.run(SOURCE)
+    allocate.assert_any_call((COUNTER.scratch_bytes,), (1,), torch.uint8)
 
 
 @pytest.mark.gpu
