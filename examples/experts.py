@@ -1,8 +1,9 @@
-"""Run a layer of experts on gemmladder, check it against transformers' default, and time both.
+"""Run a layer of experts on gemmladder, check it against transformers' own, and time both.
 
 It has the sizes of a layer of Qwen3-30B-A3B, with random weights: each token goes to 8 of 128
 experts. It is run in two ways: with transformers' own code under `enable()`, and as the
 implementation "gemmladder", which also fuses the gate and moves the tokens about more cheaply.
+The stock layer uses "grouped_mm", as transformers does by default for all but a few tokens.
 This needs transformers 5.
 """
 
@@ -44,10 +45,9 @@ def make_layer() -> nn.Module:
 
 def make_inputs(tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     """The tokens, and each one's experts and their weights, as a router would give them."""
-    scores = torch.randn(tokens, EXPERTS, device="cuda") + SKEW * torch.randn(
-        EXPERTS, device="cuda"
-    )
-    best, choices = scores.topk(CHOICES)
+    scores = torch.randn(tokens, EXPERTS, device="cuda")
+    popularity = SKEW * torch.randn(EXPERTS, device="cuda")
+    best, choices = (scores + popularity).topk(CHOICES)
     x = torch.randn(tokens, WIDTH, device="cuda", dtype=torch.bfloat16)
     return x, choices, best.softmax(1).to(x.dtype)
 

@@ -69,11 +69,10 @@ class GroupedCase(Case):
     @property
     def sizes(self) -> Tensor:
         generator = torch.Generator().manual_seed(self.groups + self.total)
-        chances = (self.skew * torch.randn(self.groups, generator=generator, device="cpu")).softmax(
-            0
-        )
+        scores = self.skew * torch.randn(self.groups, generator=generator, device="cpu")
         draws = torch.rand(self.total - self.left_over, generator=generator, device="cpu")
-        return torch.bucketize(draws, chances.cumsum(0)[:-1]).bincount(minlength=self.groups)
+        edges = scores.softmax(0).cumsum(0)[:-1]
+        return torch.bucketize(draws, edges).bincount(minlength=self.groups)
 
     @property
     def moved_bytes(self) -> int:
@@ -112,7 +111,7 @@ class GroupedOperands(Operands):
 
     @property
     def activation(self) -> str | None:
-        return self.case.activation or "silu" if self.case.form == "gated" else None
+        return (self.case.activation or "silu") if self.case.form == "gated" else None
 
     @property
     def arguments(self) -> _Arguments:
