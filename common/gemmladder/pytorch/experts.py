@@ -36,7 +36,7 @@ class Flags(NamedTuple):
     has_post_expert_norm: bool = False
 
 
-_DEFAULTS = Flags()._asdict()
+_DEFAULTS: dict[str, bool] = Flags()._asdict()
 # A later release may add a flag, and with it a step that would be left out here.
 _UNKNOWN_FLAGS = {
     name: parameter.default
