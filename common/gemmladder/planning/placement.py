@@ -102,6 +102,8 @@ def _seen_as(matrix: Matrix, form: Form, whole_vectors: bool, vector: int) -> Ma
             return matrix if matrix.strides[:2] == (0, 1) else None
         case Form.COLUMN_BIAS:
             return matrix if matrix.strides[:2] == (1, 0) else None
+        case Form.VECTOR:
+            return matrix if matrix.strides[1] == 0 else None
         case Form.SCALAR:
             return matrix if matrix.strides[:2] == (0, 0) else None
         case Form.STRIDED:
