@@ -37,6 +37,9 @@ OPERATIONS = {
     "lerp": lambda x, y: torch.lerp(x, y, 0.25) + torch.addcmul(x, x, y, value=2),
     "rounded division": lambda x, y: x.detach() // 2 + torch.div(x, 0.5, rounding_mode="trunc"),
     "decimals": lambda x, y: (x * 8).round(decimals=-1) + x.round(decimals=1),
+    "logic in place": lambda x, y: x.detach().clone().logical_or_(y) + ((x > 0) & True),
+    "narrow comparisons": lambda x, y: ((x / 10).bfloat16() == 0.1) + 2 * ((x / 10).half() < 0.1),
+    "integers": lambda x, y: (it := torch.where(x > y, 7, -7)) // 2 + it % 3 + it**2,
     "like": lambda x, y: torch.full_like(x, 2) * x.type_as(y) + y.expand_as(x).contiguous(),
 }
 
@@ -53,7 +56,10 @@ def test_an_operation_and_its_derivatives_are_torchs(name):
     if expected.requires_grad:
         slopes = torch.autograd.grad(expected.sum(), (x, y), allow_unused=True)
 
-    function = parse(trace(fn, 1).text)
+    # After a `detach`, slopes are kept only if they are seen to be proportional to the gradient.
+    # That of xlogy asks whether the gradient is 0.
+    traced = fn if name == "xlogy" else lambda x, y: (fn(x, y), x.detach())[0]
+    function = parse(trace(traced, 1).text)
     steps = (*function.graph.results, *function.slopes[0])
     for step, right in zip(steps, (expected, *slopes), strict=True):
         assert (step is None) == (right is None)

@@ -1,5 +1,6 @@
 """`fused_gemm` as a user calls it. Most tests run on the CPU, with torch in the kernels' place."""
 
+import contextvars
 import functools
 import io
 import math
@@ -189,6 +190,45 @@ class TestTheCache:
             assert_right(fn, *inputs()[:2])
             assert len(traces) == count
 
+    @pytest.mark.parametrize(
+        "make",
+        [
+            lambda it: lambda acc, module=it: acc * module.factor,
+            lambda it: lambda acc: sum(acc * module.factor for module in [it]),
+            lambda it: functools.partial(lambda module, acc: acc * module.factor, it),
+            lambda it: torch.no_grad()(lambda acc: acc * it.factor),
+            lambda it: type("Called", (nn.Identity,), {"__call__": lambda _, x: x * it.factor})(),
+            lambda it: type("Pair", (tuple,), {"__call__": lambda _, x: x * it.factor})(),
+        ],
+    )
+    def test_nor_does_what_it_reads_by_a_detour(self, launched, make):
+        class Scaler(nn.Identity):
+            pass
+
+        fn = make(Scaler())
+        for Scaler.factor in (1.0, 2.0):
+            assert_right(fn, *inputs()[:2])
+
+    def test_nor_do_the_context_and_the_default_type(self, launched, request):
+        scale, (a, b, *_) = contextvars.ContextVar("scale", default=1.0), inputs()
+        scale.set(2.0)
+        assert_right(lambda acc: acc * scale.get(), a, b)
+        request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+        for dtype in (torch.bfloat16, torch.float32):
+            torch.set_default_dtype(dtype)
+            assert_right(lambda acc: acc * 0 + (acc > 0) * 257.0 - 256, a, b)
+
+    def test_containers_callable_objects_and_autograd_functions_are_followed(self, traces):
+        class Ending:
+            layers = nn.Sequential(nn.ReLU(), nn.Hardtanh(-4, 4))
+
+            def __call__(self, acc):
+                return StraightThrough.apply(self.layers(acc).float() / 4)
+
+        for _ in range(2):
+            assert_right(Ending(), *inputs()[:2])
+        assert len(traces) == 1
+
     def test_what_cannot_be_watched_is_traced_every_time(self, traces):
         config = types.SimpleNamespace(scale=1.0)
         for config.scale in (1.0, 1.0, 2.0):
@@ -206,6 +246,11 @@ class TestTheCache:
             fused_gemm(a, b, lambda acc: calls.append(1) or acc + len(calls))
 
 
+@torch.library.custom_op("users::gelu", mutates_args=())
+def namesake(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
 CAPTURED = torch.ones(N)
 REFUSED = {
     "sum, which is not element-wise": lambda acc: acc / acc.sum(-1, keepdim=True),
@@ -215,6 +260,13 @@ REFUSED = {
     "permute, which is not": lambda acc: acc.T,
     "cat, which is not": lambda acc: torch.cat([acc, acc]),
     "lgamma, which fused_gemm does not support": torch.lgamma,
+    "users::gelu, which fused_gemm does not support": namesake,
+    "bitwise_and, which fused_gemm does not support": lambda acc: (acc > 0) & 2,
+    "ones, which is not": lambda acc: acc * torch.ones(N),
+    "torch.int64": lambda acc: acc.long(),
+    "torch.int64,": lambda acc: 2 ** torch.where(acc > 0, 1, -1),
+    "torch.int64, but": lambda acc: (acc > 0) * (2**24 + 1) % 2,
+    "torch.complex64": lambda acc: acc * 1j,
     "random numbers": lambda acc: F.dropout(acc, 0.5),
     "rand_like, but random numbers": lambda acc: acc + torch.rand_like(acc),
     "branches .* torch.where": lambda acc: acc if acc > 0 else -acc,
@@ -266,6 +318,16 @@ class StraightThrough(torch.autograd.Function):
         return 2 * grad
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
 class TestGradients:
     def test_take_one_stored_slope_and_no_further_product(self, where):
         tensors = inputs(where, gradients=True)
@@ -283,6 +345,7 @@ class TestGradients:
             lambda acc, x, y: acc.clamp(-2, 2) + torch.maximum(x, y) + F.hardtanh(acc),  # at kinks
             lambda acc, x, y: acc + ((acc / 4).round() - acc).detach() * x,
             lambda acc, x, y: StraightThrough.apply(acc / 4) * y,
+            lambda acc, x, y: Reversed.apply(acc + x) * y,
             lambda acc, x, y: x * y,
         ],
     )
@@ -308,6 +371,19 @@ class TestGradients:
             fused_gemm(a, b, lambda acc: acc.relu().mul_(2))
         with torch.inference_mode():
             assert_right(lambda acc: acc.relu().mul_(2), a, b)
+
+    @pytest.mark.parametrize("change", [torch.sign, lambda x: x.clamp(-1, 1), lambda x: x + 1])
+    def test_a_backward_pass_that_no_slope_describes_is_refused(self, launched, change):
+        class Changed(Reversed):
+            backward = staticmethod(lambda ctx, grad: change(grad))
+
+        def hooked(acc):
+            acc.register_hook(change)
+            return acc * 2
+
+        for fn in (Changed.apply, hooked):
+            with pytest.raises(ArgumentError, match="proportional to the gradient"):
+                fused_gemm(*inputs(gradients=True)[:2], fn)
 
     def test_under_checkpointing_and_torch_func(self, launched):
         tensors = inputs(gradients=True, dtype=torch.float32)

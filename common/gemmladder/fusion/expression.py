@@ -13,6 +13,14 @@ Value = TypeVar("Value")
 
 INPUT, CONSTANT = "input", "constant"
 
+# The sets of arguments in which a primitive is linear, but for rounding.
+_CARRIERS: dict[str, list[set[int]]] = {
+    **{name: [{0}] for name in ("neg", "div", "bfloat16", "float16")},
+    **{name: [{0, 1}] for name in ("add", "sub")},
+    "mul": [{0}, {1}],
+    "where": [{1, 2}],
+}
+
 
 class Step(NamedTuple):
     """A primitive of earlier steps, or else an input or a constant, by its number."""
@@ -65,6 +73,24 @@ class Expression(NamedTuple):
         """The results as torch computes them, with constants of the type and device of `like`."""
         constants = [like.new_full((), number_of(bits)) for bits in self.constants]
         return self.evaluate(inputs, constants, lambda name, *xs: PRIMITIVES[name].in_torch(*xs))
+
+    def is_proportional_to(self, seed: int) -> bool:
+        """Whether every result is the step `seed` times something that does not depend on it."""
+        depends, proportional = {seed}, {seed}
+        for i, (operation, arguments) in enumerate(self.steps):
+            if operation == CONSTANT and not abs(number_of(self.constants[arguments[0]])) > 0:
+                proportional.add(i)  # 0 and NaN are any multiple of themselves
+            if operation not in PRIMITIVES:
+                continue
+            if depends.intersection(arguments):
+                depends.add(i)
+            for carriers in _CARRIERS.get(operation, ()):
+                if all(
+                    step in proportional if place in carriers else step not in depends
+                    for place, step in enumerate(arguments)
+                ):
+                    proportional.add(i)
+        return proportional.issuperset(self.results)
 
     def select(self, results: Sequence[int]) -> "Expression":
         """The expression of these steps, with only what they need."""

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
+
 from gemmladder.errors import ArgumentError
 from gemmladder.fusion.fingerprint import fingerprint
 from gemmladder.fusion.function import Function
@@ -17,7 +19,8 @@ _lock = threading.Lock()
 
 def function_of(fn: Callable[..., Any], numbers: Sequence[float | None]) -> Function:
     """`fn`, traced. `numbers` has each operand's value, or None where that is a tensor."""
-    kinds = repr(numbers) if any(x is not None for x in numbers) else len(numbers)
+    # A mask times a number has the default type, and is rounded to it.
+    kinds = torch.get_default_dtype(), repr(numbers)
     before = fingerprint(fn)
     if function := _traced.get((before, kinds)):
         return function

@@ -133,7 +133,7 @@ RULES: dict[str, Callable[..., Operand]] = {
     **{name: functools.partial(apply, name) for name in PRIMITIVES},
     "logical_not": lambda x: apply("eq", x, 0),
     "logical_and": _logical("mul"),
-    "logical_or": _logical("add"),
+    "logical_or": lambda x, y: apply("ne", _logical("add")(x, y), 0),
     "logical_xor": _logical("ne"),
     **dict.fromkeys(("alias", "clone", "detach", "scalar_tensor", "_to_copy"), _first),
     **dict.fromkeys(("copy", "fill", "full", "full_like"), _second),

@@ -54,7 +54,9 @@ def fused_gemm(
 def _number(operand: Any) -> Any:
     if isinstance(operand, int | float):
         return operand
-    if isinstance(operand, numbers.Real | torch.SymInt | torch.SymFloat):
+    if isinstance(operand, numbers.Integral | torch.SymInt):
+        return int(operand)
+    if isinstance(operand, numbers.Real | torch.SymFloat):
         return float(operand)
     raise ArgumentError(
         f"an operand must be a torch.Tensor or a Python number, not {type(operand).__name__}"

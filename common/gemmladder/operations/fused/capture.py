@@ -17,7 +17,8 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from gemmladder.fusion.function import Function
-from gemmladder.fusion.tracing import captured_error, trace
+from gemmladder.fusion.recorder import captured_error
+from gemmladder.fusion.tracing import trace
 from gemmladder.operations.arguments import Options
 from gemmladder.operations.dense import op as dense
 from gemmladder.operations.fused import checks, routing

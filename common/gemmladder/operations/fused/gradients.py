@@ -44,7 +44,8 @@ def needs(function: Function, wanted: tuple[bool, ...]) -> Needs:
     if any(wanted) and not function.slopes:
         raise ArgumentError(
             "an input requires a gradient, but that of fn cannot be fused: keep its backward pass "
-            "element-wise, change no saved tensor in place, or call under torch.no_grad()"
+            "element-wise and proportional to the gradient that it is given, change no saved "
+            "tensor in place, or call under torch.no_grad()"
         )
     found = (step for row in function.slopes for step, yes in zip(row, wanted, strict=True) if yes)
     reads = {step: function.select((step,)).inputs for step in found if step is not None}

@@ -1,0 +1,187 @@
+"""Turns each operator that reaches torch's dispatcher into steps of an expression."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from gemmladder.errors import ArgumentError
+from gemmladder.fusion import rules
+from gemmladder.fusion.expression import INPUT, Builder
+from gemmladder.fusion.primitives import COMPARISONS
+from gemmladder.fusion.rules import Term
+from gemmladder.pytorch import private
+
+_SHAPE = (2, 3)
+_ROUNDED = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+_HELD = (torch.float32, torch.bool, torch.int64, *_ROUNDED)  # int64 as from where(test, 1, -1)
+
+
+def stand_in() -> Tensor:
+    return torch.ones(_SHAPE, dtype=torch.float32, device="cpu")
+
+
+def captured_error(x: Tensor) -> ArgumentError:
+    return ArgumentError(
+        f"fn uses a captured tensor, of shape {tuple(x.shape)}: pass it to fused_gemm as an "
+        "operand, and take it as an argument of fn"
+    )
+
+
+class Recorder(private.DispatchMode):
+    """Knows a tensor by its address, so that a change in place reaches its aliases too."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.builder = Builder()
+        self._inputs, self._seed = inputs, stand_in()
+        self._known: dict[int, tuple[Tensor, int]] = {}  # the tensor keeps its address in use
+        self._one: Term | None = None  # the seed of the slopes, once they are being recorded
+        for number, x in enumerate(inputs):
+            self._known[x.data_ptr()] = x, self.builder.step(INPUT, number)
+
+    def knows(self, x: object) -> bool:
+        return type(x) is Tensor and x.layout is torch.strided and x.data_ptr() in self._known
+
+    def term(self, x: Any) -> Any:
+        """What stands for an argument in a rule."""
+        if not isinstance(x, Tensor):
+            return x
+        if not self.knows(x):
+            raise captured_error(x)
+        return Term(self.builder, self._known[x.data_ptr()][1])
+
+    def slopes(self, result: Tensor) -> tuple[int | None, ...]:
+        """The gradient of each input, if that of `result` is 1."""
+        self._one = Term(self.builder, self.builder.constant(1.0))
+        return self._gradients(result, self._one.step)
+
+    def has_slopes(self, result: Tensor) -> bool:
+        """Whether the gradients are proportional to that of `result`. A clipped one is not."""
+        seed = self.builder.step(INPUT, len(self._inputs))
+        steps = [step for step in self._gradients(result, seed) if step is not None]
+        return self.builder.expression(steps).is_proportional_to(seed)
+
+    def _gradients(self, result: Tensor, seed: int) -> tuple[int | None, ...]:
+        if not result.requires_grad:
+            return (None,) * len(self._inputs)
+        self._known[self._seed.data_ptr()] = self._seed, seed
+        found = torch.autograd.grad(
+            result.float(), self._inputs, self._seed, retain_graph=True, allow_unused=True
+        )
+        return tuple(x if x is None else self.term(x).step for x in found)
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if "device" in kwargs:
+            kwargs["device"] = torch.device("cpu")
+        name = _name_of(operator, args)
+        if name == "lift_fresh" and args[0].numel() == 1:  # as from torch.tensor(0.5)
+            return self._record(args[0].cpu(), args[0].item())
+
+        terms = [self.term(x) for x in args]
+        named = {key: self.term(x) for key, x in kwargs.items()}
+        if _keeps_every_element(name, args):
+            return operator(*args, **kwargs)  # the same address, and so the same value
+        if name not in rules.RULES or "out" in kwargs:
+            return self._decompose(operator, name, args, kwargs)
+
+        result = operator(*args, **kwargs)
+        if result.numel() != 1 and result.shape != _SHAPE:  # as from torch.ones(64)
+            raise _UnsupportedError(_why_not(operator, name))
+        if result.is_complex() or (_is_integer(result) and _needs_integers(name, args)):
+            _refuse(result)
+        if name in COMPARISONS:  # torch first brings both sides to one type
+            terms = [self._rounded(x, torch.result_type(*args)) for x in terms]
+        if name == "mul" and self._one in terms:  # so that equal slopes are the same step
+            terms.remove(self._one)
+            return self._record(result, *terms)
+        return self._record(result, rules.RULES[name](*terms, **named))
+
+    def _record(self, result: Tensor, value: rules.Operand) -> Tensor:
+        if result.is_complex() or (isinstance(value, Term) and result.dtype not in _HELD):
+            _refuse(result)
+        if not isinstance(value, Term) and _is_integer(result) and math.isfinite(value):
+            value = int(value)
+        value = self._rounded(value, result.dtype)
+        if result.dtype == torch.bool and not self.builder.is_comparison(value.step):
+            value = rules.apply("ne", value, 0)
+        self._known[result.data_ptr()] = result, value.step
+        return result
+
+    def _rounded(self, x: rules.Operand, dtype: torch.dtype) -> Term:
+        """Every value is held as fp32, so one of a narrower type is rounded to it."""
+        x = x if isinstance(x, Term) else Term(self.builder, self.builder.constant(x))
+        return rules.apply(_ROUNDED[dtype], x) if dtype in _ROUNDED else x
+
+    def _decompose(self, operator: Any, name: str, args: Any, kwargs: Any) -> Any:
+        try:
+            with self:
+                result = NotImplemented if "out" in kwargs else operator.decompose(*args, **kwargs)
+                if result is NotImplemented and operator in private.decompositions:
+                    result = private.decompositions[operator](*args, **kwargs)
+            if result is NotImplemented:
+                raise _UnsupportedError
+            return result
+        except _UnsupportedError:  # name the operator that fn called, and not a part of it
+            raise _UnsupportedError(_why_not(operator, name)) from None
+
+
+class _UnsupportedError(ArgumentError):
+    pass
+
+
+def _name_of(operator: Any, args: Sequence[Any]) -> str:
+    """What `RULES` would call it. An operator of the user's may share a name with one of them."""
+    name: str = operator.overloadpacket.__name__.removesuffix("_")  # in place
+    if operator.namespace not in ("aten", "prims"):
+        return f"{operator.namespace}::{name}"
+    if name.startswith("bitwise_") and torch.result_type(args[0], args[-1]) == torch.bool:
+        return name.replace("bitwise", "logical")
+    return name
+
+
+def _keeps_every_element(name: str, args: Sequence[Any]) -> bool:
+    """As `expand_as` does, and the `view_as` of an `autograd.Function` that returns its input."""
+    is_a_view = name in ("expand", "view") and isinstance(args[1], list)  # and not of another type
+    return is_a_view and args[0].shape in ((), _SHAPE) and tuple(args[1]) == _SHAPE
+
+
+def _needs_integers(name: str, args: Sequence[Any]) -> bool:
+    """Whether fp32 would give another value than this operator, whose result is an integer."""
+    if name == "pow" and isinstance(args[1], Tensor):  # 2 ** -1 is 0
+        return True
+    if name in ("_to_copy", "copy", "fill", "masked_fill"):  # they convert their last tensor
+        *_, source = (x for x in args if isinstance(x, Tensor))
+        if source.is_floating_point():
+            return True
+    return any(isinstance(x, int | float) and (x % 1 or abs(x) > 2**24) for x in args)
+
+
+def _why_not(operator: Any, name: str) -> str:
+    if torch.Tag.nondeterministic_seeded in operator.tags:
+        return f"fn calls {name}, but random numbers cannot be fused: pass them as an operand"
+    if torch.Tag.pointwise in operator.tags or "::" in name:
+        return (
+            f"fn calls {name}, which fused_gemm does not support: write it with other "
+            "element-wise operations, or apply it to the result"
+        )
+    return (
+        f"fn calls {name}, which is not element-wise: apply it to an operand before the call, or "
+        "to the result after it"
+    )
+
+
+def _is_integer(x: Tensor) -> bool:
+    return not x.is_floating_point() and x.dtype != torch.bool
+
+
+def _refuse(result: Tensor) -> NoReturn:
+    raise ArgumentError(
+        f"fn makes a tensor of {result.dtype}, but a kernel computes in fp32: leave the cast out, "
+        "and use trunc() or round() for whole numbers"
+    )
