@@ -2,6 +2,7 @@
 
 import copy
 import io
+import types
 import warnings
 
 import pytest
@@ -70,6 +71,42 @@ class Recording(Mlp):
     def forward(self, x):
         self.hidden = self.act_fn(self.gate_proj(x)) * self.up_proj(x)
         return self.down_proj(self.hidden)
+
+
+class Logging(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.log = []
+
+    def forward(self, x):
+        self.log.append(x)
+        return super().forward(x)
+
+
+class Counting(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        self.count += 1
+        return super().forward(x)
+
+
+class Configured(Mlp):
+    shift = None
+
+    def __init__(self):
+        super().__init__(nn.GELU())
+        self.config, self.scale = types.SimpleNamespace(limit=None, name="mlp"), 1
+
+    def finish(self, y):
+        y = y if self.shift is None else y + self.shift
+        return y if self.scale == 1 else y * self.scale
+
+    def forward(self, x):
+        limit = self.config.limit
+        return self.finish(super().forward(x.clamp(max=limit) if limit else x))
 
 
 class Adapter(nn.Module):
@@ -158,6 +195,41 @@ def test_a_forward_that_does_anything_else_is_left(calls, make):
         assert not isinstance(convert(make(), fuse=True), mlps.FusedMlp)
 
 
+def test_tracing_leaves_no_mark_on_a_module_that_keeps_records(calls):
+    logging, counting = Logging(), Counting()
+    with pytest.warns(UserWarning, match="0 and 1 more .its forward is not"):
+        convert(nn.Sequential(logging, counting), fuse=True)
+    assert not logging.log and not counting.count
+
+
+def test_an_activation_must_be_the_same_in_training(calls):
+    class Dropping(nn.SiLU):
+        def forward(self, x):
+            return functional.dropout(super().forward(x), 0.5, self.training)
+
+    for activation in (Dropping(), nn.Sequential(nn.SiLU(), nn.Dropout())):
+        with pytest.warns(UserWarning, match="do not have its activation"):
+            convert(Mlp(activation).eval(), fuse=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda it: setattr(it.config, "limit", 0.5),
+        lambda it: setattr(it, "shift", torch.ones(K)),
+        lambda it: setattr(it, "scale", 2),
+        lambda it: setattr(it.act_fn, "approximate", "tanh"),
+    ],
+)
+def test_a_setting_counts_wherever_it_is_kept(calls, change):
+    model, stock = fused(Configured()), Configured()
+    model.config.name = "a setting that forward does not read"
+    step(model)
+    change(model), change(stock)
+    torch.testing.assert_close(step(model), step(stock))
+    assert calls == ["gelu"]
+
+
 def test_a_hook_counts_only_while_it_is_there(calls):
     model, seen = fused(Mlp()), []
     with nn.modules.module.register_module_forward_hook(lambda it, *_: seen.append(it)):
@@ -197,7 +269,7 @@ def test_copies_stay_fused_and_revert_leaves_no_trace(calls):
     assert type(model) is Optional and b"gemmladder" not in file.getvalue()
 
 
-@pytest.mark.parametrize("make", [Optional, Halves])
+@pytest.mark.parametrize("make", [Configured, Halves])
 def test_it_compiles_whole_and_exports(monkeypatch, make):
     stand_ins.emulate_gpu(monkeypatch)
     model, graphs = fused(make()), []

@@ -1,6 +1,7 @@
 """Puts `gated_mlp()` into the MLPs of a model that already exists."""
 
 import functools
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from gemmladder.operations.gated.api import gated_mlp
 from gemmladder.pytorch import modes, patterns, private, survey
 from gemmladder.pytorch.patterns import Recipe
 
+_SIMPLE = (int, float, str, type(None))
+
 
 class Fusion(NamedTuple):
     """What one MLP computes, for as long as its parts stay what they were."""
@@ -19,6 +22,7 @@ class Fusion(NamedTuple):
     recipe: Recipe
     activation: str
     parts: dict[str, tuple[Any, type]]  # the attributes that its forward reads
+    settings: dict[tuple[str, str], Any]  # those of a part in turn, as in `self.config.limit`
 
 
 class FusedMlp(nn.Module):
@@ -50,7 +54,7 @@ def fuse(modules: Mapping[str, nn.Module], ours: type[nn.Linear]) -> list[str]:
         elif reason := next(_obstacles(module, recipe, ours), None):
             left.append((name, reason))
         else:
-            fusion = Fusion(recipe, str(recipe.activation), _parts_of(module, recipe))
+            fusion = _fusion_of(module, recipe)
             module.__class__ = _fused_class(type(module))
             vars(module)["gated_fusion"] = fusion
     return survey.unreached(left, "fuse")
@@ -83,21 +87,65 @@ def _obstacles(module: nn.Module, recipe: Recipe, ours: type[nn.Linear]) -> Iter
                 yield f"{name} has {'an activation' if layer.bias is None else 'a bias'}"
 
 
-def _parts_of(module: nn.Module, recipe: Recipe) -> dict[str, tuple[Any, type]]:
-    read = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
-    names = [*recipe.layers, *(it for it in read if it in vars(module) and it != "training")]
-    return {name: (part := getattr(module, name), type(part)) for name in names}
+def _fusion_of(module: nn.Module, recipe: Recipe) -> Fusion:
+    names = _names_used_by(module)
+    parts = {name: getattr(module, name) for name in recipe.layers} | _attributes(module, names)
+    settings = {
+        (name, key): value
+        for name, part in parts.items()
+        if name not in recipe.projections and not isinstance(part, _SIMPLE)
+        for key, value in _attributes(part, names | _names_used_by(part)).items()
+        if isinstance(value, _SIMPLE)
+    }
+    typed = {name: (part, type(part)) for name, part in parts.items()}
+    return Fusion(recipe, str(recipe.activation), typed, settings)
+
+
+def _names_used_by(module: Any) -> set[str]:
+    """The attributes that its forward mentions, or any method or property that this leads to."""
+    names, pending = set[str](), ["forward"] if isinstance(module, nn.Module) else []
+    while pending:
+        name = pending.pop()
+        for base in set(type(module).__mro__) - set(nn.Module.__mro__):
+            member = vars(base).get(name)
+            function = member.fget if isinstance(member, property) else member
+            if inspect.isfunction(function) and inspect.isfunction(it := inspect.unwrap(function)):
+                pending += set(it.__code__.co_names) - names
+                names.update(it.__code__.co_names)
+    return names - {"training"}  # the recipe holds in both modes
+
+
+def _attributes(owner: Any, names: set[str]) -> dict[str, Any]:
+    """Those of `names` that are its own, or simple constants of its class."""
+    own = getattr(owner, "__dict__", {})
+    return {
+        name: getattr(owner, name)
+        for name in sorted(names)
+        if name in own or isinstance(getattr(type(owner), name, ...), _SIMPLE)
+    }
+
+
+def _is_unchanged(module: nn.Module, fusion: Fusion) -> bool:
+    for name, (part, kind) in fusion.parts.items():
+        now = getattr(module, name)
+        if kind is not now.__class__ or not _is_same(now, part):
+            return False
+        if name in fusion.recipe.layers and (private.has_hooks(now) or "forward" in vars(now)):
+            return False
+    for (name, key), value in fusion.settings.items():
+        if not _is_same(getattr(getattr(module, name), key), value):
+            return False
+    return not private.has_global_hooks()
+
+
+def _is_same(now: Any, then: Any) -> bool:
+    return isinstance(now, _SIMPLE) and now == then if isinstance(then, _SIMPLE) else now is then
 
 
 def _weights_for(x: Any, module: nn.Module, fusion: Fusion) -> tuple[Tensor, Tensor, Tensor] | None:
     """None if this call needs the stock forward. Hooks and adapters may be added at any time."""
-    for name, (part, kind) in fusion.parts.items():
-        now = getattr(module, name)
-        same = now == part if isinstance(part, (int, float, str)) else now is part
-        if kind is not now.__class__ or not same:
-            return None
-        if name in fusion.recipe.layers and (private.has_hooks(now) or "forward" in vars(now)):
-            return None
+    if not _is_unchanged(module, fusion):
+        return None
     gate, up, down = layers = [fusion.parts[name][0] for name in fusion.recipe.projections]
     for layer in layers:
         plain = layer.bias is None and not layer.activation
@@ -105,8 +153,6 @@ def _weights_for(x: Any, module: nn.Module, fusion: Fusion) -> tuple[Tensor, Ten
             return None
         if layer.precision and modes.cast_type(x) == torch.float32:  # the layers have TF32
             return None
-    if private.has_global_hooks():
-        return None
     halves = gate.weight.chunk(2) if gate is up else (gate.weight, up.weight)
     return halves[0], halves[1], down.weight
 

@@ -1,7 +1,9 @@
 """Recognises a gated MLP by what its forward computes, whatever its class and its names."""
 
 import copy
+import itertools
 import operator
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from gemmladder.activations import ACTIVATIONS
+
+_CONTAINERS = (list, dict, set, deque)
 
 
 class Recipe(NamedTuple):
@@ -70,13 +74,11 @@ def _match(module: nn.Module, opened: Any, up: Any, down: str) -> Recipe | None:
                     return None
         case _:
             return None
-    if isinstance(function, str):
-        layer = getattr(module, function)
-        stateless = not (layer.state_dict() or options)
-        return Recipe(
-            gate_name, up_name, down, _name_of(layer.forward) if stateless else None, function
-        )
-    return Recipe(gate_name, up_name, down, _name_of(lambda x: function(x, **dict(options))), None)
+    if not isinstance(function, str):
+        activation = _name_of(lambda x: function(x, **dict(options)))
+        return Recipe(gate_name, up_name, down, activation, None)
+    activation = None if options else _name_of_layer(getattr(module, function))
+    return Recipe(gate_name, up_name, down, activation, function)
 
 
 def _traced(module: nn.Module, training: bool) -> Any:
@@ -84,21 +86,38 @@ def _traced(module: nn.Module, training: bool) -> Any:
 
     It runs on a copy of the module, whose layers only note that they were called.
     """
-    graph, twin = fx.Graph(), copy.copy(module)
+    graph, twin = fx.Graph(), _twin_of(module, training)
     tracer = fx.proxy.GraphAppendingTracer(graph)
 
     def stand_in(name: str) -> Callable[..., fx.Proxy]:
         return lambda *args, **kwargs: tracer.create_proxy("call_module", name, args, kwargs)
 
-    vars(twin).update(
-        {name: stand_in(name) for name, _ in module.named_children()}, training=training
-    )
-    before = dict(vars(twin))
+    vars(twin).update({name: stand_in(name) for name, _ in module.named_children()})
+    before = _contents(twin)
     result = type(module).forward(twin, fx.Proxy(graph.placeholder("x"), tracer)).node
-    stores = any(before.get(name) is not value for name, value in vars(twin).items())
+    stores = any(x is not y for x, y in itertools.zip_longest(before, _contents(twin)))
     if stores or any(not node.users for node in graph.nodes if node is not result):
         raise ValueError("the forward does more than compute its result")
     return _as_tuples(result)
+
+
+def _twin_of(module: nn.Module, training: bool) -> nn.Module:
+    """A copy that may be run, and add to a list of its own, without changing `module`."""
+    if [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
+        raise ValueError("the module has tensors of its own, which its forward may change")
+    twin = copy.copy(module)
+    containers = {k: copy.copy(x) for k, x in vars(twin).items() if isinstance(x, _CONTAINERS)}
+    vars(twin).update(containers, training=training)
+    return twin
+
+
+def _contents(module: nn.Module) -> list[Any]:
+    """Its attributes, and the items of those."""
+    found = list(vars(module).values())
+    for x in vars(module).values():
+        if isinstance(x, _CONTAINERS):
+            found += x.values() if isinstance(x, dict) else x
+    return found
 
 
 def _as_tuples(node: Any) -> Any:
@@ -108,6 +127,14 @@ def _as_tuples(node: Any) -> Any:
         return node.target
     function = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
     return function, *map(_as_tuples, node.args), *node.kwargs.items()
+
+
+def _name_of_layer(layer: nn.Module) -> str | None:
+    """None for one with layers or tensors inside, or that acts otherwise in training."""
+    if [*layer.children(), *layer.parameters(), *layer.buffers()]:
+        return None
+    in_training, in_eval = (_name_of(_twin_of(layer, it).forward) for it in (True, False))
+    return in_eval if in_training == in_eval else None
 
 
 def _name_of(function: Callable[[Tensor], Tensor]) -> str | None:
