@@ -128,9 +128,9 @@ def _attributes(owner: Any, names: set[str]) -> dict[str, Any]:
 def _is_unchanged(module: nn.Module, fusion: Fusion) -> bool:
     for name, (part, kind) in fusion.parts.items():
         now = getattr(module, name)
-        if kind is not now.__class__ or not _is_same(now, part):
+        if not (_is_same(now, part) and kind is now.__class__):
             return False
-        if name in fusion.recipe.layers and (private.has_hooks(now) or "forward" in vars(now)):
+        if name in fusion.recipe.layers and (private.has_hooks(part) or "forward" in vars(part)):
             return False
     for (name, key), value in fusion.settings.items():
         if not _is_same(getattr(getattr(module, name), key), value):
@@ -157,11 +157,13 @@ def _weights_for(x: Any, module: nn.Module, fusion: Fusion) -> tuple[Tensor, Ten
     return halves[0], halves[1], down.weight
 
 
+def _fused_class(stock: Any) -> type[FusedMlp]:
+    return stock if issubclass(stock, FusedMlp) else _subclass_of(stock)
+
+
 @functools.cache
-def _fused_class(stock: Any) -> Any:
+def _subclass_of(stock: Any) -> type[FusedMlp]:
     """It keeps the stock class's name, by which some libraries find the modules to wrap."""
-    if issubclass(stock, FusedMlp):
-        return stock
 
     @functools.wraps(stock.forward)  # tracers read the signature
     def forward(self: FusedMlp, *args: Any, **kwargs: Any) -> Any:
