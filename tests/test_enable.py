@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import gemmladder
 from gemmladder import DeviceError, disable, enable, usage
 from gemmladder.planning.device import H100
-from gemmladder.pytorch import aten
+from gemmladder.pytorch import aten, private
 from gemmladder.runtime import dispatch, gpu
 
 M, N, K = 24, 40, 16
@@ -172,11 +172,13 @@ class TestSemantics:
             torch.testing.assert_close(result, torch._addmm_activation(*inputs, use_gelu=True))
 
     def test_a_lack_of_scratch_memory_is_left_to_torch(self, launched, monkeypatch):
-        def refuse(*arguments, **options):
-            raise torch.OutOfMemoryError
+        def refuse_scratch(shape, strides, dtype, allocate=private.allocate):
+            if dtype is torch.uint8:
+                raise torch.OutOfMemoryError
+            return allocate(shape, strides, dtype)
 
         a = integers(264, 129, device="cpu")  # its rows are unaligned, so it is copied
-        monkeypatch.setattr(torch.Tensor, "new_empty", refuse)
+        monkeypatch.setattr(private, "allocate", refuse_scratch)
         assert_as_torch(lambda: a @ a.T)
         assert list(usage().left) == [("mm", "out of memory")]
 

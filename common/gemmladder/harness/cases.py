@@ -193,8 +193,10 @@ class Operands:
         exact: bool = False, tile: tuple[int, int] | None = None, precision: str | None = None,
     ) -> None:  # fmt: skip
         """`reference.check`, in bands of rows, so that float64 fits beside a large product."""
-        a, b, c, case = self.a, self.b, self.c, self.case
-        if result.shape != (*a.shape[:-1], case.n) or result.dtype != self.out_dtype:
+        c, case = self.c, self.case
+        batch = () if case.batch is None else (case.batch,)
+        a, b = (x.expand(*batch, -1, -1) for x in (self.a, self.b))  # the batch may share one
+        if result.shape != (*batch, case.m, case.n) or result.dtype != self.out_dtype:
             raise reference.WrongResult(
                 f"the result of {case} is {tuple(result.shape)} {result.dtype}"
             )
