@@ -52,8 +52,9 @@ class Trace:
         return f"{label(self.source)}, {self.case.dtype}."
 
     def keep_shared(self, shared: Any) -> None:
-        for name, tensor in shared._asdict().items():
-            self.keep_buffer(name, tensor)
+        for name, it in shared._asdict().items():
+            for tensor in it if isinstance(it, tuple) else (it,):  # `sC` has one for each addend
+                self.keep_buffer(name, tensor)
 
     def keep_buffer(self, name: str, tensor: Any) -> None:
         if isinstance(tensor, cute.Tensor) and cute.rank(tensor) > 1:
