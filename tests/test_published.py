@@ -47,8 +47,8 @@ def test_no_lesson_is_above_the_roofline():
     points = list(roofline._points(Results(tooling.RESULTS)))
     assert len(points) >= 13
     for point in points:
-        peak = roofline._PEAKS["tensor cores" if point.on_tensor_cores else "fp32 units"]
-        assert point.tflops < min(peak, point.intensity * roofline._BANDWIDTH)
+        assert point.tflops < min(point.roof.tflops, point.intensity * roofline._BANDWIDTH)
+        assert roofline._LOW < point.intensity < roofline._HIGH, "it lies off the chart"
 
 
 @pytest.mark.parametrize("lesson", MEASURED_LESSONS)

@@ -10,20 +10,31 @@ from gemmladder.pictures import svg
 from publishing import style
 from publishing.results import NotMeasured, Results
 
+
+class Roof(NamedTuple):
+    units: str
+    tflops: int
+    colour: str
+
+
 # The H100 SXM's specification: TB/s of memory, and dense TFLOP/s.
 _BANDWIDTH = 3.35
-_PEAKS = {"tensor cores": 989, "fp32 units": 67}
+_FP8 = Roof("tensor cores in FP8", 1979, "#2a9d6f")
+_16_BIT = Roof("tensor cores in bf16", 989, style.BLUE)
+_FP32 = Roof("fp32 units", 67, style.ORANGE)
+_ROOFS = _FP8, _16_BIT, _FP32
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 540, 36, 436
-_LOW, _HIGH, _TICKS = 0.5, 2000, (1, 10, 100, 1000)  # of both axes
-_LINE = 17
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 500, 36, 436
+_LOW, _HIGH, _TICKS = 0.5, 4000, (1, 10, 100, 1000)  # of both axes
+_NAMES = 552  # where the column of names starts
+_BEND = 700  # a leader runs level as far as this intensity, and then turns to its name
 
 
 class Point(NamedTuple):
     tflops: float
     intensity: float  # FLOP for each byte that memory moved
     lesson: str
-    on_tensor_cores: bool
+    roof: Roof
 
 
 def roofline(results: Results) -> str:
@@ -43,9 +54,12 @@ def _points(results: Results) -> Iterator[Point]:
     for row in results.read("ladder")["rows"]:
         if "us" in row and (counters := profiled.get(row["lesson"])):
             case = products.case_from(row["case"])
-            written = (case.batch or 1) * case.m * case.n * torch_dtype(case.dtype).itemsize
+            result = torch_dtype(case.out_dtype or case.dtype)
+            written = (case.batch or 1) * case.m * case.n * result.itemsize
             intensity = case.flops / (counters["dram_read_bytes"] + written)
-            yield Point(row["tflops"], intensity, row["lesson"], counters["tensor_pipe_pct"] > 1)
+            on_tensor_cores = _FP8 if torch_dtype(case.dtype).itemsize == 1 else _16_BIT
+            roof = on_tensor_cores if counters["tensor_pipe_pct"] > 1 else _FP32
+            yield Point(row["tflops"], intensity, row["lesson"], roof)
 
 
 def _axes() -> Iterator[str]:
@@ -63,28 +77,28 @@ def _roofs() -> Iterator[str]:
     def line(x: float, y: float, to_x: float, to_y: float, colour: str) -> str:
         return style.line((x, y), (to_x, to_y), stroke=colour, stroke_width=2)
 
-    top = max(_PEAKS.values())
+    top = max(roof.tflops for roof in _ROOFS)
     yield line(_x(_LOW), _y(_LOW * _BANDWIDTH), _x(top / _BANDWIDTH), _y(top), style.INK)
-    yield style.text(_x(4) - 8, _y(4 * _BANDWIDTH), f"memory, {_BANDWIDTH} TB/s", text_anchor="end")
-    for (units, peak), colour in zip(_PEAKS.items(), (style.BLUE, style.ORANGE), strict=True):
+    yield style.text(_x(8) - 8, _y(8 * _BANDWIDTH), f"memory, {_BANDWIDTH} TB/s", text_anchor="end")
+    for units, peak, colour in _ROOFS:
         ridge = _x(peak / _BANDWIDTH)
         yield line(ridge, _y(peak), _RIGHT, _y(peak), colour)
         yield style.text(
-            ridge - 10, _y(peak), f"{units}, {peak} TFLOP/s", text_anchor="end", fill=colour
+            ridge - 8, _y(peak) - 4, f"{units}, {peak:,} TFLOP/s", text_anchor="end", fill=colour
         )
 
 
 def _marks(fastest_first: list[Point]) -> Iterator[str]:
-    """The names stand in a column at the right, each on a line of its own."""
-    baseline = 0.0
-    for point in fastest_first:
+    """The names stand in a column at the right, evenly spaced so that their leaders fan out."""
+    spacing = (_BOTTOM - _TOP) / max(len(fastest_first), 1)
+    for rank, point in enumerate(fastest_first):
         x, y = _x(point.intensity), _y(point.tflops)
-        colour = style.BLUE if point.on_tensor_cores else style.ORANGE
-        baseline = max(y + 5, baseline + _LINE)
-        leader = (x, y), (_RIGHT - 12, y), (_RIGHT + 12, baseline - 5)
-        yield style.line(*leader, stroke=colour, stroke_dasharray="1 3")
+        colour = point.roof.colour
+        middle = _TOP + (rank + 0.5) * spacing
+        leader = (x, y), (_x(max(point.intensity, _BEND)), y), (_NAMES - 4, middle)
+        yield style.line(*leader, stroke=colour, stroke_opacity="0.45")
         yield svg.element("circle", cx=x, cy=y, r=4, fill=colour)
-        yield style.text(_RIGHT + 16, baseline, point.lesson, fill=colour)
+        yield style.text(_NAMES, middle + 5, point.lesson, fill=colour)
 
 
 def _x(intensity: float) -> float:
