@@ -48,15 +48,16 @@ def ladder(results: Results) -> str:
         return [*times, f"{row['ratio']:.1%}"]
 
     def lines() -> Iterator[list[str]]:
-        last: dict[str, float] = {}
+        last: dict[tuple[str, str], float] = {}
         for row in results.read("ladder")["rows"]:
             lesson = f"[{row['lesson']}](../{row['lesson']}/README.md)"
             if "us" not in row:
                 yield [lesson, f"not run: {row['skipped']}" if "skipped" in row else "failed"]
                 continue
             shape = markdown.shape(row["case"])
-            gain = f"{row['ratio'] / last[shape]:.2f}x" if shape in last else ""
-            last[shape] = row["ratio"]
+            product = shape, row["case"]["dtype"]  # cuBLAS has another speed in another type
+            gain = f"{row['ratio'] / last[product]:.2f}x" if product in last else ""
+            last[product] = row["ratio"]
             yield [lesson, shape, *figures(row), gain]
             if tuned := row.get("tuned"):
                 yield [f"with `{tuned['name']}`, as `gemm()` runs it", shape, *figures(tuned), ""]
