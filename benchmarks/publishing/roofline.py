@@ -27,7 +27,7 @@ _ROOFS = _FP8, _16_BIT, _FP32
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 500, 36, 436
 _LOW, _HIGH, _TICKS = 0.5, 4000, (1, 10, 100, 1000)  # of both axes
 _NAMES = 552  # where the column of names starts
-_BEND = 700  # a leader runs level as far as this intensity, and then turns to its name
+_BEND = 350  # a leader runs level as far as this intensity, and then turns to its name
 
 
 class Point(NamedTuple):
