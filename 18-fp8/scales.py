@@ -40,7 +40,7 @@ class Scales(NamedTuple):
     sGroups: cute.Tensor  # (groups, entries)
     group_n: cutlass.Constexpr[int]  # a group's columns, which share a scale: 1 with row scales
     full: cute.Pointer  # a barrier for each entry: every lane's copies have arrived
-    empty: cute.Pointer  # a barrier for each entry: every consumer warp has read it
+    empty: cute.Pointer  # a barrier for each entry: every consumer thread has read it
 
     @property
     def by_block(self) -> bool:
@@ -53,15 +53,15 @@ def make_tables(mScaleA: cute.Tensor, mScaleB: cute.Tensor, promotes: bool) -> T
     return tables
 
 
-def allocate_scales(tile: tuple[int, int], group_n: int, entries: int, readers: int) -> Scales:
-    """The ring. Its barriers are ready after the block's next `sync_threads`."""
+def allocate_scales(tile: tuple[int, int], group_n: int, entries: int, warps: int) -> Scales:
+    """The ring, for `warps` consumers. Its barriers are ready after the next `sync_threads`."""
     allocator = cutlass.memory.SmemAllocator()
     sRows, sGroups = (
         allocator.allocate_tensor(Float32, cute.make_layout((count, entries)), 16)
         for count in (tile[0], tile[1] // group_n)
     )
     full, empty = allocator.allocate_array(Int64, entries), allocator.allocate_array(Int64, entries)
-    init_entries(full, empty, entries, readers)
+    init_entries(full, empty, entries, 32 * warps)
     return Scales(sRows, sGroups, group_n, full, empty)
 
 
@@ -144,9 +144,7 @@ def take_scales(
     factors = cute.make_rmem_tensor(cute.product_each(tCsRows.shape), Float32)
     for i in range(cute.size(factors)):  # the compiler reads a scale once, and merges equal factors
         factors[i] = tCsRows[i] * tCsGroups[i]
-    cute.arch.sync_warp()  # every lane has read the entry
-    with cute.arch.elect_one():
-        cute.arch.mbarrier_arrive(scales.empty + at.stage)
+    cute.arch.mbarrier_arrive(scales.empty + at.stage)
     return factors, advance(at, count_entries(scales))
 
 
