@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import pytest
@@ -23,7 +24,7 @@ from gemmladder.runtime.overlap import OverlapCheck
 from gemmladder.runtime.variant import Variant
 
 BF16, FP16, FP32 = "bfloat16", "float16", "float32"
-CASES_PER_SHARD = 120
+CASES_PER_SHARD, KERNELS_PER_SHARD = 120, 4
 # Shrinking a failure takes thousands of further products, so the failure is reported as drawn.
 DRAWN = settings(phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 
@@ -194,37 +195,35 @@ SHARDS = (
 )
 
 
+def calls_of_shard(shard, gpu):
+    """A compile costs as much as a hundred cases, so a shard keeps to its commonest kernels."""
+    name, constants, case = SHARDS[shard]
+    kernel, by_kernel = forced(name, **constants), defaultdict(list)
+
+    @seed(shard)
+    @settings(DRAWN, max_examples=4 * CASES_PER_SHARD)
+    @given(calls(case))
+    def draw(call):
+        by_kernel[Variant.of(call.operands("meta").plan(gpu, kernel))].append(call)
+
+    draw()
+    commonest = sorted(by_kernel.values(), key=len, reverse=True)
+    totals = itertools.accumulate(map(len, commonest))
+    count = max(1 + sum(total < CASES_PER_SHARD for total in totals), KERNELS_PER_SHARD)
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*commonest[:count]))
+    return kernel, list(filter(None, in_turn))[:CASES_PER_SHARD]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "shard", range(len(SHARDS)), ids=[f"{name or 'planned'} {case}" for name, _, case in SHARDS]
 )
 def test_gemm_matches_float64(shard):
-    """A compile costs as much as a hundred cases, so each shard keeps to a few compiled kernels."""
-    name, constants, case = SHARDS[shard]
-    kernel, gpu = forced(name, **constants), current_gpu()
-
-    def variant(call):
-        return Variant.of(call.operands("meta").plan(gpu, kernel))
-
-    a, b = (Storage(major == "c") for major in case.layout)
-    c = Storage(case.addend == "column")
-    allowed = {
-        variant(Call(replace(case, m=m, n=n, k=k), a, b, c, out))
-        for m, n, k in ((8, 136, 264), (72, 72, 72), (264, 264, 264))
-        for out in (Storage(), Storage(offset=1))
-    }
-    verified = []
-
-    @seed(shard)
-    @settings(DRAWN, max_examples=CASES_PER_SHARD)
-    @given(calls(case))
-    def run(call):
-        assume(variant(call) in allowed)
+    kernel, chosen = calls_of_shard(shard, current_gpu())
+    assert len(chosen) == CASES_PER_SHARD
+    for call in chosen:
+        print(call)  # pytest shows it after a failure
         call.verify(kernel, "cuda")
-        verified.append(call)
-
-    run()
-    assert len(verified) >= CASES_PER_SHARD
 
 
 def test_the_shards_hold_2000_cases_on_any_gpu():
