@@ -85,7 +85,7 @@ def counters(results: Results, *arguments: str) -> str:
     profiled = {row["name"]: row for row in document["rows"] if "error" not in row}
     if not profiled.keys() >= set(kernels):
         raise NotMeasured(kernels)
-    columns = [profiled[name] for name in kernels]
+    columns = [{"exact": {}} | profiled[name] for name in kernels]  # a second pass adds "exact"
 
     def line(key: str) -> list[str]:
         label, write = COUNTERS[key]
