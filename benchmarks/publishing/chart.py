@@ -37,10 +37,18 @@ def _bar(row: Row, top: int, scale: float, usual_shape: str) -> Iterator[str]:
         note = f"not run: {row['skipped']}" if "skipped" in row else "failed"
         yield style.text(_LEFT, baseline, note, font_style="italic")
         return
-    width, shape = row["ratio"] * scale, markdown.shape(row["case"])
-    colour = style.BLUE if shape == usual_shape else style.ORANGE
+    width, difference = row["ratio"] * scale, _difference(row["case"], usual_shape)
+    colour = style.ORANGE if difference else style.BLUE
     yield svg.element("rect", x=_LEFT, y=top, width=width, height=17, fill=colour)
-    if shape != usual_shape:
-        yield style.text(_LEFT + 6, baseline, f"on its own shape, {shape}", fill="#000")
+    if difference:
+        yield style.text(_LEFT + 6, baseline, difference, fill="#000")
     end = scale if scale - 50 < width < scale else width  # a label keeps clear of cuBLAS's line
     yield style.text(_LEFT + end + 6, baseline, f"{row['ratio']:.1%}")
+
+
+def _difference(case: Row, usual_shape: str) -> str | None:
+    """What sets a lesson's race apart from the one that the title names."""
+    shape, product = markdown.shape(case), case["product"]
+    if product != "dense":
+        return f"{'FP8' if product == 'scaled' else product}, against torch's, {shape}"
+    return None if shape == usual_shape else f"on its own shape, {shape}"
