@@ -44,12 +44,12 @@ from gemmladder.blocks.ring import (
 from gemmladder.blocks.slices import no_epilogue
 from gemmladder.blocks.tma import prefetch_descriptors
 from gemmladder.epilogue import Epilogue, is_row_major
-from gemmladder.kernels import balanced_tiles, dealer, gating, stores, tickets
+from gemmladder.kernels import balanced_tiles, dealer, gating, ragged, stores, tickets
 from gemmladder.kernels.boxes import make_descriptor
 from gemmladder.kernels.cut import UNIT
 from gemmladder.kernels.dealer import Groups, Job, Mailbox, collect
 from gemmladder.kernels.groups import Tiling
-from gemmladder.kernels.ragged import Box, clear_lines, in_window, load_boxes, windows
+from gemmladder.kernels.ragged import WGMMA_K, Box, in_window, padded, windows
 from gemmladder.kernels.scheduler import step_back
 from gemmladder.kernels.stores import Output, Tile
 from gemmladder.lesson import (
@@ -140,7 +140,7 @@ def my_tile(job: Job, output: Results) -> Tile:
 
 @cute.jit
 def produce(
-    descriptor: TensorMap, box: Box, is_x: cutlass.Constexpr[bool],
+    descriptor: TensorMap, rest: TensorMap | None, box: Box, is_x: cutlass.Constexpr[bool],
     output: Results, shared: Shared, mailbox: Mailbox, groups: Groups,
 ) -> None:  # fmt: skip
     """Keep one operand's part of every stage loading. One warp runs this for W, and one for X."""
@@ -153,17 +153,21 @@ def produce(
         share = balanced.my_share(is_x, readers + 1)  # only what is read once leaves L2 first
         row, rows = (job.first_x, job.rows) if is_x else (my_tile(job, output).first_w, WIDTH)
         batch = 0 if is_x or ALONG_K else job.group
-        size = parts * round_up(rows, box.rows) * TILE_K * 2  # with what the other blocks send
+        size = parts * round_up(rows, box.rows) * 2  # for each k, with what the other blocks send
         for k in cutlass.range(0, cutlass.max(job.depth, 1), TILE_K, unroll=1):
             full = shared.full + ring.stage
+            depth = cutlass.min(job.depth - k, TILE_K) if ALONG_K else TILE_K
             cute.arch.mbarrier_wait(shared.empty + ring.stage, ring.phase)
             with cute.arch.elect_one():
-                cute.arch.mbarrier_arrive_and_expect_tx(full, size)
+                cute.arch.mbarrier_arrive_and_expect_tx(full, size * padded(depth))
                 for part in cutlass.range_constexpr(parts):  # the gate's rows, then up's
                     line = TILE_N if is_x else part * WIDTH
                     layers = balanced.layers_of(shared, work, ring.stage, line * LINE_BYTES)
                     corner = row + part * output.mD.shape[0], job.first_k + k, batch
-                    load_boxes(descriptor, box, share, corner, rows, layers, full)
+                    if depth == TILE_K:
+                        ragged.load_boxes(descriptor, box, share, corner, rows, layers, full)
+                    elif cutlass.const_expr(ALONG_K):
+                        ragged.load_rest(rest, box, share, corner, rows, layers[0], full, depth)
             ring = advance(ring, work.stages)
         job, inbox = collect(mailbox, inbox)
     drain(shared.empty, ring, work.stages)
@@ -174,14 +178,10 @@ def multiply_rest(
     wgmma: cute.TiledMma, acc: cute.Tensor, shared: Shared, work: Stages, ring: Ring, job: Job
 ) -> Ring:
     """The k-tile in which a group ends, if ALONG_K. It gets no more WGMMAs than it needs."""
-    step, rest = job.depth // TILE_K, job.depth % TILE_K
-    depth, shape = round_up(rest + (job.depth == 0), 16), (round_up(job.rows, STEP), HEIGHTS)
-    if rest < depth:  # an empty group gets one WGMMA, of nothing but zeros
-        cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
-        (stage,) = balanced.layers_of(shared, work, ring.stage, 0)
-        clear_lines(stage, work.layer_bytes, rest, depth, 32 * MMA_WARPS)
+    step, shape = job.depth // TILE_K, (round_up(job.rows, STEP), HEIGHTS)
+    depth = padded(job.depth) - step * TILE_K  # 0 if the group ends where a k-tile does
     for i in cutlass.range_constexpr(len(SHALLOW)):  # all but one of these loops are empty
-        end = step + (depth == 16 * (i + 1))
+        end = step + (depth == WGMMA_K * (i + 1))
         ring = SHALLOW[i].multiply(wgmma, acc, shared, work, ring, step, end, *shape)
     return ring
 
@@ -237,7 +237,8 @@ def consume(
 
 @cute.kernel
 def kernel(
-    w: cutlass.GridConstant[TensorMap], x: cutlass.GridConstant[TensorMap], w_box: Box, x_box: Box,
+    w: cutlass.GridConstant[TensorMap], w_rest: cutlass.GridConstant[TensorMap], w_box: Box,
+    x: cutlass.GridConstant[TensorMap], x_rest: cutlass.GridConstant[TensorMap], x_box: Box,
     output: Results, wgmma: cute.TiledMma, groups: Groups,
 ) -> None:  # fmt: skip
     warp_idx, shared, mailbox = cute.arch.warp_idx(), balanced.allocate(), dealer.allocate_mailbox()
@@ -255,9 +256,9 @@ def kernel(
     if warp_idx >= MMA_WARPS:
         cute.arch.setmaxregister_decrease(balanced.PRODUCER_REGISTERS)
         if warp_idx == W_WARP:
-            produce(w, w_box, False, output, shared, mailbox, groups)
+            produce(w, w_rest, w_box, False, output, shared, mailbox, groups)
         elif warp_idx == X_WARP:
-            produce(x, x_box, True, output, shared, mailbox, groups)
+            produce(x, x_rest, x_box, True, output, shared, mailbox, groups)
         elif warp_idx == DEALER_WARP:
             dealer.deal(groups, mailbox, ALONG_K)
     else:
@@ -265,11 +266,15 @@ def kernel(
         consume(wgmma, output, shared, mailbox, groups)
 
 
-def describe(mX: cute.Tensor, is_x: bool) -> tuple[TensorMap, Box]:
-    """X comes in as many boxes as a tile needs, and W in one. Or either comes in panels."""
+def describe(mX: cute.Tensor, is_x: bool) -> tuple[TensorMap, TensorMap | None, Box]:
+    """X comes in as many boxes as a tile needs, and W in one. Or either comes in panels.
+
+    The second descriptor is for the k-tile in which a group ends, if ALONG_K.
+    """
     k_major = is_row_major(mX)
     rows = (BOX if is_x else WIDTH) if k_major else LINE
-    return make_descriptor(mX, rows), Box(rows, k_major)
+    rest = make_descriptor(ragged.windows_along_k(mX), WGMMA_K) if ALONG_K else None
+    return make_descriptor(mX, rows), rest, Box(rows, k_major)
 
 
 def make_output(mD: cute.Tensor, mProducts: cute.Tensor | None, epilogue: Epilogue) -> Results:
@@ -296,15 +301,14 @@ def launch(
     (rows, depth, _), columns = mA.shape, cute.ceil_div(mD.shape[1], cluster * WIDTH)
     tiling = Tiling(columns, grain * STEP, TILE_M // (grain * STEP) * grain * STEP, band)
     groups = Groups(mOffsets[0, 0, None], tiling, rows, depth, mCounter, dynamic)
-    w, w_box = describe(mB, is_x=False)
-    x, x_box = describe(mA, is_x=True)
+    w, x = describe(mB, is_x=False), describe(mA, is_x=True)
     output = make_output(mD, mProducts, epilogue)
     wgmma = make_wgmma(mB, mA, TILE_M, warpgroups=TILE_N // 64)
 
     workers = sms // cluster  # how many tiles there are, the host does not know
     if dynamic > 0:  # each cluster's first position is its own index
         tickets.reset(mCounter, workers, stream, DEPENDENT_LAUNCH)
-    kernel(w, x, w_box, x_box, output, wgmma, groups).launch(
+    kernel(*w, *x, output, wgmma, groups).launch(
         grid=[cluster, 1, workers],
         block=[THREADS],
         cluster=[cluster, 1, 1],

@@ -8,12 +8,18 @@ mode, whose coordinate moves the edge. Window `e` is the few rows that end at ro
     window 7              [3  4  5  6]           windows of 4 rows
     a box of 4                  [5  6  .  .]     from the window's row 2: the rest is past its edge
 
-The first windows begin before the matrix does, but no store starts at those rows. That will not do
-for a load, which faults if its descriptor starts outside an allocation.
+The first windows begin before the matrix does, but no store starts at those rows.
 
 **Loads** take whole boxes, and so some rows of the next group. If the offsets cut the rows of X,
-those only reach results that are dropped. If they cut K, they would be added in, so they are
-cleared in shared memory. Clearing one operand is not enough, since 0 times NaN is NaN.
+those only reach results that are dropped. If they cut K, they would be added in. TMA loads zeros
+from past an edge, so windows help here too. But a load faults if its descriptor starts outside an
+allocation, so these are numbered by where they begin, and the box hangs over their near edge:
+
+    the matrix    0  1  2  3  4  5  6  7  8  9
+    window 5                    [5  6  7  8]
+    a box of 4            [.  .  5  6]           from the window's row -2: two zeros, then the rows
+
+Both operands are loaded like this. Zeros in one would not be enough, since 0 times NaN is NaN.
 """
 
 from dataclasses import dataclass
@@ -24,9 +30,8 @@ from cutlass.experimental.cuda.tensor_map import TensorMap
 
 from gemmladder.blocks.budget import LINE, LINE_BYTES
 from gemmladder.kernels.boxes import Share, copy
-from gemmladder.lesson import VECTOR_BYTES
 
-PANEL_BYTES = LINE * LINE_BYTES  # 64 rows that are not K-major, in a line for each of 64 k
+WGMMA_K = 16
 
 
 def windows(mX: cute.Tensor, length: int) -> cute.Tensor:
@@ -44,9 +49,16 @@ def in_window(first: Int32, rows: Int32, length: int) -> tuple[Int32, Int32]:
     return length - rows, first + rows
 
 
+def windows_along_k(mX: cute.Tensor) -> cute.Tensor:
+    """An operand of (rows, K, 1), seen as (rows, 64 of K, where those begin)."""
+    (rows, depth, _), (step, pitch, _) = mX.shape, mX.stride
+    layout = cute.make_layout((rows, Int32(LINE), depth + 1), stride=(step, pitch, pitch))
+    return cute.make_tensor(mX.iterator, layout)
+
+
 @dataclass(frozen=True)
 class Box:
-    """What one copy moves: 64 of K. See boxes.py for how a tile lies in shared memory."""
+    """The rows that one copy moves. See boxes.py for how a tile lies in shared memory."""
 
     rows: cutlass.Constexpr[int]  # a whole panel, unless they are K-major
     k_major: cutlass.Constexpr[bool]
@@ -66,21 +78,19 @@ def load_boxes(
             copy(descriptor, share, [*at, batch], layers[i] + row * LINE_BYTES, full)
 
 
-@cute.jit
-def clear_lines(
-    stage: cute.Pointer, size: Int32, begin: Int32, end: Int32, threads: cutlass.Constexpr[int]
-) -> None:
-    """Zero up to 16 lines of each panel in a stage of `size` bytes. Every consumer calls this.
+def padded(depth: Int32) -> Int32:
+    """The K of the fewest WGMMAs that cover `depth`. Even an empty group needs one."""
+    return cutlass.max((depth + WGMMA_K - 1) & -WGMMA_K, WGMMA_K)
 
-    The swizzle only moves vectors within their line, so it can be ignored.
-    """
-    zeros = cute.make_rmem_tensor(4, Int32)
-    zeros.fill(0)
-    offset = begin * LINE_BYTES + cute.arch.thread_idx()[0] % 128 * VECTOR_BYTES
-    first, step = cute.arch.warp_idx() // 4 * PANEL_BYTES, threads // 128 * PANEL_BYTES
-    if offset < end * LINE_BYTES:
-        for panel in cutlass.range(first, size, step, unroll=1):  # the warpgroups take turns
-            vector = stage + cute.assume(panel + offset, divby=VECTOR_BYTES)
-            cute.autovec_copy(zeros, cute.make_tensor(cute.recast_ptr(vector, dtype=Int32), 4))
-    cute.arch.fence_proxy("async.shared", space="cta")  # WGMMA must see this thread's writes
-    cute.arch.barrier(barrier_id=3, number_of_threads=threads)
+
+@cute.jit
+def load_rest(
+    descriptor: TensorMap, box: Box, share: Share, corner: tuple[Int32, Int32, Int32], rows: Int32,
+    layer: cute.Pointer, full: cute.Pointer, depth: Int32,
+) -> None:  # fmt: skip
+    """A group's last `depth` of K, after the zeros that pad it. Each box is one WGMMA deep."""
+    first_row, first_k, _ = corner
+    zeros = padded(depth) - depth
+    for line in cutlass.range(0, padded(depth), WGMMA_K, unroll=1):
+        in_view = first_row, line - zeros, first_k
+        load_boxes(descriptor, box, share, in_view, rows, (layer + line * LINE_BYTES,), full)
