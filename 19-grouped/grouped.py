@@ -85,11 +85,13 @@ SMS = 132  # the library passes the GPU's own count
 TILE = {"TILE_M": TILE_M, "TILE_N": TILE_N, "TILE_K": TILE_K, "MAX_STAGES": MAX_STAGES}
 balanced = with_constants(balanced_tiles, **TILE)
 # The same with one to four WGMMAs in a k-tile, for the one in which a group ends.
-SHALLOW = [with_constants(balanced_tiles, **TILE, K_BLOCKS=i + 1) for i in range(4 * ALONG_K)]
+DEPTHS = range(WGMMA_K, TILE_K + 1, WGMMA_K) if ALONG_K else ()
+SHALLOW = {k: with_constants(balanced_tiles, **TILE, K_BLOCKS=k // WGMMA_K) for k in DEPTHS}
 MMA_WARPS, THREADS = balanced.MMA_WARPS, balanced.THREADS
 W_WARP, X_WARP, DEALER_WARP = range(MMA_WARPS, MMA_WARPS + 3)
 STEP = LINE if ALONG_K else UNIT  # between heights: an X that is not K-major comes in panels
 HEIGHTS = range(STEP, TILE_M + 1, STEP)
+SIZES = [(height, depth) for height in HEIGHTS for depth in DEPTHS]
 WIDTH = TILE_N // 2 if GATED else TILE_N  # the columns of D in a tile
 
 require(TILE_N <= 128, "TILE_N must be 64 or 128: a result waits beside the accumulator")
@@ -173,17 +175,8 @@ def produce(
     drain(shared.empty, ring, work.stages)
 
 
-@cute.jit
-def multiply_rest(
-    wgmma: cute.TiledMma, acc: cute.Tensor, shared: Shared, work: Stages, ring: Ring, job: Job
-) -> Ring:
-    """The k-tile in which a group ends, if ALONG_K. It gets no more WGMMAs than it needs."""
-    step, shape = job.depth // TILE_K, (round_up(job.rows, STEP), HEIGHTS)
-    depth = padded(job.depth) - step * TILE_K  # 0 if the group ends where a k-tile does
-    for i in cutlass.range_constexpr(len(SHALLOW)):  # all but one of these loops are empty
-        end = step + (depth == WGMMA_K * (i + 1))
-        ring = SHALLOW[i].multiply(wgmma, acc, shared, work, ring, step, end, *shape)
-    return ring
+def can_defer(tCrD: cute.Tensor) -> bool:
+    return DEFER_STORES and tCrD.element_type.width == 16
 
 
 def store_piece(
@@ -197,40 +190,87 @@ def store_piece(
 
 
 @cute.jit
+def multiply_rows(
+    wgmma: cute.TiledMma, acc: cute.Tensor, shared: Shared, work: Stages, ring: Ring, job: Job,
+    output: Results, tCrD: cute.Tensor, waiting: Tile,
+) -> Ring:  # fmt: skip
+    """Lesson 15's main loop. The pieces of the tile that is `waiting` leave at even intervals."""
+    k_tiles, shape = cute.ceil_div(job.depth, TILE_K), (round_up(job.rows, STEP), HEIGHTS)
+    if cutlass.const_expr(can_defer(tCrD)):
+        step, pieces = Int32(0), tCrD.shape[2]
+        for piece in cutlass.range(pieces + 1, unroll=1):
+            end = cutlass.min(1 + piece * k_tiles // pieces, k_tiles)
+            ring, step = balanced.multiply(wgmma, acc, shared, work, ring, step, end, *shape), end
+            store_piece(output, tCrD, shared.slots, waiting, piece)
+    else:
+        ring = balanced.multiply(wgmma, acc, shared, work, ring, Int32(0), k_tiles, *shape)
+    return ring
+
+
+@cute.jit
+def issue_k_tile(
+    wgmma: cute.TiledMma, acc: cute.Tensor, shared: Shared, work: Stages, stage: Int32,
+    step: Int32, size: tuple[Int32, Int32], sizes: cutlass.Constexpr[list[tuple[int, int]]] = SIZES,
+) -> None:  # fmt: skip
+    """The WGMMAs for a k-tile's (height, depth). A binary search of `sizes` finds their code."""
+    half = len(sizes) // 2
+    if cutlass.const_expr(half > 0):
+        if sum(size) < sum(sizes[half]):  # no depth exceeds STEP, so the sums are in order too
+            issue_k_tile(wgmma, acc, shared, work, stage, step, size, sizes[:half])
+        else:
+            issue_k_tile(wgmma, acc, shared, work, stage, step, size, sizes[half:])
+    else:
+        height, depth = sizes[0]
+        warpgroup.fence()
+        SHALLOW[depth].issue_wgmmas(wgmma, height, acc, shared, work, stage, accumulate=step > 0)
+        warpgroup.commit_group()
+
+
+@cute.jit
+def multiply_along_k(
+    wgmma: cute.TiledMma, acc: cute.Tensor, shared: Shared, work: Stages, ring: Ring, job: Job,
+    output: Results, tCrD: cute.Tensor, waiting: Tile,
+) -> Ring:  # fmt: skip
+    """The same for a few k-tiles, which cannot hide loops within loops: a piece follows each."""
+    height, depth = round_up(job.rows, STEP), padded(job.depth)
+    k_tiles, pieces = cute.ceil_div(depth, TILE_K), tCrD.shape[2] * can_defer(tCrD)
+    for step in cutlass.range(cutlass.max(k_tiles, pieces), unroll=1):
+        if step < k_tiles:
+            size = height, cutlass.min(depth - step * TILE_K, TILE_K)
+            cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
+            issue_k_tile(wgmma, acc, shared, work, ring.stage, step, size)
+            warpgroup.wait_group(1)
+            if step > 0:
+                release(shared.empty, ring.previous)
+            ring = advance(ring, work.stages)
+        if step < pieces:
+            store_piece(output, tCrD, shared.slots, waiting, step)
+    return ring
+
+
+@cute.jit
 def consume(
     wgmma: cute.TiledMma, output: Results, shared: Shared, mailbox: Mailbox, groups: Groups
 ) -> None:
     """Multiply and write the block's tiles."""
     acc, work = cute.make_rmem_tensor(TILE_M // 2, Float32), divide_shared_memory(groups)
     tCrD = stores.make_result(acc, stores.make_slots(shared.slots, output.mD, False))
-    pieces, defers = tCrD.shape[2], DEFER_STORES and tCrD.element_type.width == 16
+    multiply = multiply_along_k if cutlass.const_expr(ALONG_K) else multiply_rows
     plain = Output(None, output.mD, None, no_epilogue())  # a gate comes later, in `store_piece`
     job, inbox = collect(mailbox, consumer_start())
     ring, waiting = consumer_start(), my_tile(job, output)
     waiting = waiting._replace(height=Int32(0))  # no result is waiting yet
 
     while job.rows > 0:
-        k_tiles = job.depth // TILE_K if ALONG_K else cute.ceil_div(job.depth, TILE_K)
-        shape = round_up(job.rows, STEP), HEIGHTS
-        if cutlass.const_expr(defers):  # the last tile's pieces leave at even intervals
-            step = Int32(0)
-            for piece in cutlass.range(pieces + 1, unroll=1):
-                end = cutlass.min(1 + piece * k_tiles // pieces, k_tiles)
-                ring = balanced.multiply(wgmma, acc, shared, work, ring, step, end, *shape)
-                step = end
-                store_piece(output, tCrD, shared.slots, waiting, piece)
-        else:
-            ring = balanced.multiply(wgmma, acc, shared, work, ring, Int32(0), k_tiles, *shape)
-        if cutlass.const_expr(ALONG_K):
-            ring = multiply_rest(wgmma, acc, shared, work, ring, job)
+        ring = multiply(wgmma, acc, shared, work, ring, job, output, tCrD, waiting)
         waiting = my_tile(job, output)
         job, inbox = collect(mailbox, inbox)  # while the WGMMAs end
         warpgroup.wait_group(0)
         release(shared.empty, ring.previous)
 
         stores.apply_epilogue(plain, acc, tCrD, None, waiting)
-        if not defers or job.rows == 0:
-            for piece in cutlass.range(pieces, unroll=1):
+        if not can_defer(tCrD) or job.rows == 0:
+            for piece in cutlass.range(tCrD.shape[2], unroll=1):
                 store_piece(output, tCrD, shared.slots, waiting, piece)
     cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive TMA's reads
 
