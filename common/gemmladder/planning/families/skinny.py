@@ -210,7 +210,8 @@ def _accesses(tile: Tile, team: Team, a: Matrix, b: Matrix, d: Matrix) -> tuple[
 
     if tensor_cores:  # which store whole rows of their tile
         sectors = min(m, tile_m) * (1 + min(n, tile_n) * d.itemsize / 32) / split
-        sectors *= 1 if _is_aligned(d) else 1.5 if run_d != 2 else 2.5  # each is written in parts
+        if run_d == 1 or not _is_aligned(d):  # each is written in parts
+            sectors *= 2.5 if run_d == 2 else 1.5
     else:
         stores = min(m, tile_m) * (min(-(-n // across), tile_n) if run_d == 1 else 1)
         sectors = stores * _touched(d, 32, down, (min(lanes_n, n), run_n), matrices)

@@ -11,10 +11,11 @@ from gemmladder.planning.family import Choice, is_half_on_hopper
 from gemmladder.planning.problem import Problem
 
 LESSON = "14-split-k"
+_THREE_TO_AN_SM: Constants = {"TILE_M": 16, "TILE_N": 64, "TILE_K": 128, "STAGES": 3}
 # All but the last leave at least half of an SM's shared memory to the next kernel.
 TILES: tuple[Constants, ...] = (
     {"TILE_M": 16, "TILE_N": 64, "TILE_K": 128, "STAGES": 5},
-    {"TILE_M": 16, "TILE_N": 64, "TILE_K": 128, "STAGES": 3},
+    _THREE_TO_AN_SM,
     {"TILE_M": 32, "TILE_N": 64, "TILE_K": 128, "STAGES": 4},
     {"TILE_M": 64, "TILE_N": 64, "TILE_K": 64, "STAGES": 7},
     {"TILE_M": 64, "TILE_N": 128, "TILE_K": 64, "STAGES": 4},
@@ -40,9 +41,12 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
-    m, n, _, _ = problem.mnkl
+    m, n, k, batch = problem.mnkl
+    # Where most SMs get two long tiles, room for a third only lets the blocks land unevenly.
+    crowded = k >= 1024 and batch * max(m, n) > 1.6 * device.sms * _THREE_TO_AN_SM["TILE_N"]
+    menu = [tile for tile in TILES if not (crowded and tile is _THREE_TO_AN_SM)]
     # The short side goes to WGMMA's N. If that is the result's columns, no store is a vector.
-    return priced(problem, device, TILES, transposed=n <= 32 and n < m)
+    return priced(problem, device, menu, transposed=n <= 32 and n < m)
 
 
 def priced(
