@@ -11,8 +11,9 @@ kernel is lesson 15 with every decision that depends on them moved from the host
 - the size of a stage, and so their count, follows the largest group.
 
 With ALONG_K the offsets cut K and not the rows, and each group has a whole result of its own. That
-is the gradient of the weights. With GATED, gating.py applies lesson 17's gate. It takes fp16 and
-bf16 at any shape, on sm_90a. As in lesson 15, A is called X and B is called W.
+is the gradient of the weights, and shallow.py multiplies the k-tile in which a group ends. With
+GATED, gating.py applies lesson 17's gate. It takes fp16 and bf16 at any shape, on sm_90a. As in
+lesson 15, A is called X and B is called W.
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -51,6 +52,7 @@ from gemmladder.kernels.dealer import Groups, Job, Mailbox, collect
 from gemmladder.kernels.groups import Tiling
 from gemmladder.kernels.ragged import WGMMA_K, Box, in_window, padded, windows
 from gemmladder.kernels.scheduler import step_back
+from gemmladder.kernels.shallow import issue_k_tile
 from gemmladder.kernels.stores import Output, Tile
 from gemmladder.lesson import (
     ANY_STRIDES,
@@ -84,14 +86,10 @@ SMS = 132  # the library passes the GPU's own count
 # Lesson 15 with this tile: its shared memory, its main loops, and the checks of its constants.
 TILE = {"TILE_M": TILE_M, "TILE_N": TILE_N, "TILE_K": TILE_K, "MAX_STAGES": MAX_STAGES}
 balanced = with_constants(balanced_tiles, **TILE)
-# The same with one to four WGMMAs in a k-tile, for the one in which a group ends.
-DEPTHS = range(WGMMA_K, TILE_K + 1, WGMMA_K) if ALONG_K else ()
-SHALLOW = {k: with_constants(balanced_tiles, **TILE, K_BLOCKS=k // WGMMA_K) for k in DEPTHS}
 MMA_WARPS, THREADS = balanced.MMA_WARPS, balanced.THREADS
 W_WARP, X_WARP, DEALER_WARP = range(MMA_WARPS, MMA_WARPS + 3)
 STEP = LINE if ALONG_K else UNIT  # between heights: an X that is not K-major comes in panels
 HEIGHTS = range(STEP, TILE_M + 1, STEP)
-SIZES = [(height, depth) for height in HEIGHTS for depth in DEPTHS]
 WIDTH = TILE_N // 2 if GATED else TILE_N  # the columns of D in a tile
 
 require(TILE_N <= 128, "TILE_N must be 64 or 128: a result waits beside the accumulator")
@@ -208,37 +206,18 @@ def multiply_rows(
 
 
 @cute.jit
-def issue_k_tile(
-    wgmma: cute.TiledMma, acc: cute.Tensor, shared: Shared, work: Stages, stage: Int32,
-    step: Int32, size: tuple[Int32, Int32], sizes: cutlass.Constexpr[list[tuple[int, int]]] = SIZES,
-) -> None:  # fmt: skip
-    """The WGMMAs for a k-tile's (height, depth). A binary search of `sizes` finds their code."""
-    half = len(sizes) // 2
-    if cutlass.const_expr(half > 0):
-        if sum(size) < sum(sizes[half]):  # no depth exceeds STEP, so the sums are in order too
-            issue_k_tile(wgmma, acc, shared, work, stage, step, size, sizes[:half])
-        else:
-            issue_k_tile(wgmma, acc, shared, work, stage, step, size, sizes[half:])
-    else:
-        height, depth = sizes[0]
-        warpgroup.fence()
-        SHALLOW[depth].issue_wgmmas(wgmma, height, acc, shared, work, stage, accumulate=step > 0)
-        warpgroup.commit_group()
-
-
-@cute.jit
 def multiply_along_k(
     wgmma: cute.TiledMma, acc: cute.Tensor, shared: Shared, work: Stages, ring: Ring, job: Job,
     output: Results, tCrD: cute.Tensor, waiting: Tile,
 ) -> Ring:  # fmt: skip
-    """The same for a few k-tiles, which cannot hide loops within loops: a piece follows each."""
+    """A short sum hides little, so this is one flat loop, with a piece after each k-tile."""
     height, depth = round_up(job.rows, STEP), padded(job.depth)
-    k_tiles, pieces = cute.ceil_div(depth, TILE_K), tCrD.shape[2] * can_defer(tCrD)
+    k_tiles, pieces = round_up(depth, TILE_K) // TILE_K, tCrD.shape[2] * can_defer(tCrD)
     for step in cutlass.range(cutlass.max(k_tiles, pieces), unroll=1):
         if step < k_tiles:
-            size = height, cutlass.min(depth - step * TILE_K, TILE_K)
             cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
-            issue_k_tile(wgmma, acc, shared, work, ring.stage, step, size)
+            left = depth - step * TILE_K
+            issue_k_tile(wgmma, acc, shared, work, ring.stage, step, height, left, TILE, HEIGHTS)
             warpgroup.wait_group(1)
             if step > 0:
                 release(shared.empty, ring.previous)

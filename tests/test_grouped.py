@@ -84,6 +84,14 @@ def test_a_group_of_nans_reaches_no_neighbour(device, along_k):
     torch.testing.assert_close(result, exact.to(a.dtype), rtol=0, atol=0, equal_nan=True)
 
 
+def test_along_k_a_group_of_any_size_is_padded_with_zeros_and_not_its_neighbours(device):
+    sizes = torch.tensor([(size, 3) for size in range(130)]).flatten()
+    a, b, offsets = inputs(device, sizes.cumsum(0).tolist(), int(sizes.sum()), along_k=True)
+    between = torch.arange(len(sizes)).repeat_interleave(sizes) % 2 == 1
+    a.T[between] = b[between] = torch.nan
+    assert_exact([grouped_gemm(a, b, offsets)[::2]], [grouped(a, b, offsets)[::2]])
+
+
 @pytest.mark.parametrize("along_k", [False, True])
 @pytest.mark.parametrize(
     ("ends", "total", "n", "k"),

@@ -79,6 +79,8 @@ def test_a_form_that_is_not_the_products_is_refused():
         (GroupedCase(2000, 1024, 4096, groups=8), {"TILE_M": 256, "CLUSTER": 2, "DYNAMIC": 0}),
         (GroupedCase(50000, 384, 512, groups=200), {"TILE_M": 256, "CLUSTER": 1, "DYNAMIC": 1}),
         (GroupedCase(1024, 1024, 99, layout="cr", form="k"), {"ALONG_K": True, "DYNAMIC": 1}),
+        (GroupedCase(1024, 1664, 9000, layout="cr", form="k"), {"CLUSTER": 1}),
+        (GroupedCase(9000, 1664, 1024), {"CLUSTER": 2}),
     ],
     ids=str,
 )

@@ -40,6 +40,15 @@ def test_each_kind_of_product_gets_its_lesson():
     assert plan(6000, 5000, 4000, device=A100).kernel == portable.LESSON
 
 
+def test_decoding_leaves_room_for_a_third_block_only_just_past_one_wave():
+    assert [plan(7, n, 3072).config["STAGES"] for n in (9216, 15360, 20480)] == [3, 5, 5]
+
+
+def test_a_narrow_result_is_not_transposed_to_be_stored_by_single_elements():
+    chosen = plan(50_000, 24, 32, kernel=skinny.LESSON)
+    assert chosen.config["TENSOR_CORES"] and not chosen.swapped
+
+
 def test_a_long_k_with_one_tile_takes_a_declared_workspace():
     chosen = plan(64, 64, 200_000)
     assert chosen.config["SLICES"] > 1 and not chosen.copies

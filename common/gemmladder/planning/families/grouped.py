@@ -20,7 +20,8 @@ TILES: tuple[Constants, ...] = ({}, {"GATED": True}, {"ALONG_K": True}, _FEW_ROW
 
 _FEW, _FEWEST = 32, 4  # mean rows in a group, up to which those tiles win, and win without pairs
 _TALL, _WIDE = 256, 128  # the lesson's own tile
-_MOST_WASTE = 1.15  # the work in pairs of blocks over that in single ones, for which multicast pays
+# The work in pairs of blocks over that in single ones, up to which multicast pays.
+_MOST_WASTE, _MOST_WASTE_ALONG_K = 1.15, 1.05
 _MANY_WAVES = 6  # from here on, dynamic scheduling gains more than resetting its counter costs
 
 
@@ -50,7 +51,8 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     if few_rows := mean_rows <= _FEW:
         tile = _FEW_GATED_ROWS if tile else _FEW_ROWS
 
-    suits_pairs = round_up(n, 2 * _WIDE) <= _MOST_WASTE * round_up(n, _WIDE)
+    most_waste = _MOST_WASTE_ALONG_K if "ALONG_K" in tile else _MOST_WASTE
+    suits_pairs = round_up(n, 2 * _WIDE) <= most_waste * round_up(n, _WIDE)
     cluster = 2 if suits_pairs and mean_rows > _FEWEST and device.resident_clusters(2) else 1
     sms = cluster * device.resident_clusters(cluster)
     dynamic = not few_rows and stacks * math.ceil(n / _WIDE) >= _MANY_WAVES * sms

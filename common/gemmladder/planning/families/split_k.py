@@ -41,9 +41,9 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
-    m, n, k, batch = problem.mnkl
+    m, n, k, _ = problem.mnkl
     # Where most SMs get two long tiles, room for a third only lets the blocks land unevenly.
-    crowded = k >= 1024 and batch * max(m, n) > 1.6 * device.sms * _THREE_TO_AN_SM["TILE_N"]
+    crowded = k >= 1024 and max(m, n) > 1.6 * device.sms * _THREE_TO_AN_SM["TILE_N"]
     menu = [tile for tile in TILES if not (crowded and tile is _THREE_TO_AN_SM)]
     # The short side goes to WGMMA's N. If that is the result's columns, no store is a vector.
     return priced(problem, device, menu, transposed=n <= 32 and n < m)

@@ -1,0 +1,1 @@
+../../../19-grouped/shallow.py
