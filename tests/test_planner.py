@@ -49,6 +49,12 @@ def test_a_narrow_result_is_not_transposed_to_be_stored_by_single_elements():
     assert chosen.config["TENSOR_CORES"] and not chosen.swapped
 
 
+@pytest.mark.parametrize("sizes", [(1024, 1024, 8192), (768, 1536, 12288), (1280, 768, 16384)])
+def test_a_small_weights_gradient_takes_no_short_tiles_of_many_panels(sizes):
+    chosen = plan(*sizes, layout="cr")
+    assert chosen.kernel != balanced.LESSON or chosen.config["SLICES"] > 1
+
+
 def test_a_long_k_with_one_tile_takes_a_declared_workspace():
     chosen = plan(64, 64, 200_000)
     assert chosen.config["SLICES"] > 1 and not chosen.copies

@@ -127,7 +127,7 @@ def side(x: Matrix, rows: int, sharers: int = 1, box: int = 64) -> Side:
 def count(
     facts: Facts, shared: Side, other: Side, area: float, tile_k: int, stages: int,
     tiles: int, rounds: int, bare: float, dear: float,
-    beside: int = 1, split: int = 1, slices: int = 1,
+    beside: int = 1, split: int = 1, slices: int = 1, issuing: float = 1,
 ) -> Amounts:  # fmt: skip
     """What a grid needs of each resource.
 
@@ -136,6 +136,7 @@ def count(
         area, tiles, rounds: the elements of a tile; the tiles in all, and on the busiest SM.
         bare, dear: how far a tile's stores, and its epilogue's other work, stop the tensor cores.
         beside: the blocks that fit an SM.
+        issuing: the time to start a k-tile's loads, where one copy for each operand takes 1.
     """
     sms, k, elements, memory_us, _, out_bytes, addend_bytes, *_ = facts
     rows, absent, straddling, sharers = shared
@@ -156,7 +157,8 @@ def count(
     return (
         busiest * area / 2, rounds, (rounds - 1) * tile_mb * bare, (rounds - 1) * results * dear,
 
-        rounds * steps, busiest * both, busiest * both + paired * (both if split > 1 else rows_2),
+        rounds * steps * issuing, busiest * both,
+        busiest * both + paired * (both if split > 1 else rows_2),
         busiest * (absent + absent_2 + both * (1 - k / (steps * tile_k * parts))), rounds * tile_mb,
 
         mean * plain, mean * (fetched + fetched_2 - plain),

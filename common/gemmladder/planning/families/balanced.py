@@ -57,6 +57,7 @@ _MENUS: dict[float, _Menu] = {
 _ALONE: _Menu = tuple((tile, 1, 1) for tile in (_USUAL, _WIDE, _WIDE_N))
 _SLICED: _Menu = tuple((_USUAL, m, n) for m, n in ((1, 2), (2, 1), (2, 2)))
 _SHORTEST_SLICE = 1024
+_PER_PANEL = 0.3  # each panel of a tile that is not K-major is a copy, and a prefetch, of its own
 _FUSED = 1.2  # a fused product's further whole matrices move an element at a time
 
 RATES = Terms(
@@ -64,7 +65,7 @@ RATES = Terms(
     pair_mb=0.0125, absent_mb=10.9, stored_mb=27, plain_mb=7.74, multicast_mb=10.8,
     straddling_mb=6.81, ring_laps=0.938, memory_us=0.778, idle_us=0.157, uneven_us=0.224,
     launch=1.83, mean_macs=0.000217, mean_l2_mb=4.06, cluster=0.0131, crowding=0.172, idle=0.057,
-    last_mb=1.64, last_dear=24.2, exchanged_mb=32.9, second_kernel=5.63, workspace_mb=0.298,
+    last_mb=1.64, last_dear=24.2, exchanged_mb=32.9, second_kernel=3.44, workspace_mb=0.298,
 )  # fmt: skip
 
 serves = serves_all_but_decoding
@@ -120,13 +121,15 @@ def _priced(
     xs, ws = cost.side(x, lines, cluster_n), cost.side(w, tile_n, cluster_m)
     if x.strides[1] != 1 and stacks * cluster_m > 1 and (short % 64 or tall_tiles):
         xs = lines, xs[1], lines, cluster_n  # its panels start inside a line
+    panels = (lines * (x.strides[1] != 1) + tile_n * (w.strides[1] != 1)) // budget.LINE
+    issuing = 1 + _PER_PANEL * panels * (tile is not _DEEP)
     bare = 1 if tile_n > 128 or facts.out_bytes == 4 or slices > 1 else 0.2
     dear = 2 * facts.smooth + 2 * facts.addend_bytes + 3 * facts.unaligned + 0.1 * balance_n
     if facts.k < 1024 and rounds > 2 and problem.d.strides[0] % 64:
         dear += 1 + balance_n  # its stores straddle lines, and short main loops hide little
     work = cost.count(
         facts, *((xs, ws) if cluster_n > 1 else (ws, xs)), area, tile_k, stages, clusters * blocks,
-        rounds, bare, dear, 1, 1, slices,
+        rounds, bare, dear, 1, 1, slices, issuing,
     )  # fmt: skip
     settings = {
         "CLUSTER_M": cluster_m,
