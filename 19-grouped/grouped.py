@@ -11,7 +11,7 @@ kernel is lesson 15 with every decision that depends on them moved from the host
 - the size of a stage, and so their count, follows the largest group.
 
 With ALONG_K the offsets cut K and not the rows, and each group has a whole result of its own. That
-is the gradient of the weights, and shallow.py multiplies the k-tile in which a group ends. With
+is the gradient of the weights. shallow.py issues its WGMMAs, fewer in a group's last k-tile. With
 GATED, gating.py applies lesson 17's gate. It takes fp16 and bf16 at any shape, on sm_90a. As in
 lesson 15, A is called X and B is called W.
 """
@@ -153,7 +153,7 @@ def produce(
         share = balanced.my_share(is_x, readers + 1)  # only what is read once leaves L2 first
         row, rows = (job.first_x, job.rows) if is_x else (my_tile(job, output).first_w, WIDTH)
         batch = 0 if is_x or ALONG_K else job.group
-        size = parts * round_up(rows, box.rows) * 2  # for each k, with what the other blocks send
+        size = parts * round_up(rows, box.rows) * 2  # bytes for 1 of K, from all the blocks
         for k in cutlass.range(0, cutlass.max(job.depth, 1), TILE_K, unroll=1):
             full = shared.full + ring.stage
             depth = cutlass.min(job.depth - k, TILE_K) if ALONG_K else TILE_K
@@ -210,7 +210,7 @@ def multiply_along_k(
     wgmma: cute.TiledMma, acc: cute.Tensor, shared: Shared, work: Stages, ring: Ring, job: Job,
     output: Results, tCrD: cute.Tensor, waiting: Tile,
 ) -> Ring:  # fmt: skip
-    """A short sum hides little, so this is one flat loop, with a piece after each k-tile."""
+    """A few k-tiles cannot hide the control of nested loops, so a piece simply follows each."""
     height, depth = round_up(job.rows, STEP), padded(job.depth)
     k_tiles, pieces = round_up(depth, TILE_K) // TILE_K, tCrD.shape[2] * can_defer(tCrD)
     for step in cutlass.range(cutlass.max(k_tiles, pieces), unroll=1):

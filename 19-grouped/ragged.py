@@ -19,7 +19,8 @@ allocation, so these are numbered by where they begin, and the box hangs over th
     window 5                    [5  6  7  8]
     a box of 4            [.  .  5  6]           from the window's row -2: two zeros, then the rows
 
-Both operands are loaded like this. Zeros in one would not be enough, since 0 times NaN is NaN.
+The last of these windows run past the matrix, but no box reaches those rows. Both operands are
+loaded like this. Zeros in one would not be enough, since 0 times NaN is NaN.
 """
 
 from dataclasses import dataclass

@@ -1,8 +1,8 @@
 """A k-tile that may be shallower than the rest, as the one in which a group ends is.
 
 It gets one WGMMA for every 16 of K that it has. A run-time loop over them will not do: the compiler
-would close a group after each, and the main loop's wait for all but the last group would then drain
-the tensor cores. So each count of WGMMAs has code of its own, as each height has in lesson 15.
+would commit each one separately, and the main loop's `wait_group(1)` would then drain the tensor
+cores. So each count of WGMMAs has code of its own, as each height has in lesson 15.
 """
 
 import cutlass
@@ -24,7 +24,7 @@ def issue_k_tile(
     height: Int32, depth: Int32, tile: cutlass.Constexpr[dict[str, int]],
     heights: cutlass.Constexpr[range], depths: cutlass.Constexpr[range] = DEPTHS,
 ) -> None:  # fmt: skip
-    """Lesson 15's WGMMAs with the constants of `tile`, for `height` rows and `depth` or 64 of K.
+    """Lesson 15's WGMMAs with the constants of `tile`, for `height` by `depth`, up to 64.
 
     The search starts from the largest size, which is the commonest, so that it seldom has to jump.
     """

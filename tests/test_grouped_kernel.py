@@ -67,6 +67,13 @@ def test_the_other_forms_compile_without_spilling(form):
     assert resources.measure(resources.variant_for(SOURCE, FORMS[form])).spill_bytes == 0
 
 
+@pytest.mark.parametrize("out_dtype", [None, "float32"])
+def test_along_k_the_wgmmas_are_drained_only_at_a_tiles_end(out_dtype):
+    case = replace(FORMS["k"], out_dtype=out_dtype)
+    sass = resources.measure(resources.variant_for(SOURCE, case)).sass
+    assert sass.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") == 1
+
+
 def test_a_form_that_is_not_the_products_is_refused():
     with pytest.raises(ConfigError, match="--with form=k"):
         resources.measure(resources.variant_for(SOURCE.with_constants({"ALONG_K": True})))
@@ -144,6 +151,14 @@ def test_other_types_and_layouts(form, dtype, layout, out_dtype, aligned):
     sweep_shapes(
         replace(FORMS[form], dtype=dtype, layout=layout, out_dtype=out_dtype), SOURCE, aligned
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "constants", [{"TILE_M": 64, "TILE_N": 64}, {"TILE_M": 192, "DEFER_STORES": False}], ids=str
+)
+def test_other_tiles_along_k(constants):
+    sweep_shapes(FORMS["k"], SOURCE.with_constants(constants))
 
 
 @pytest.mark.gpu

@@ -122,7 +122,7 @@ def _priced(
     if x.strides[1] != 1 and stacks * cluster_m > 1 and (short % 64 or tall_tiles):
         xs = lines, xs[1], lines, cluster_n  # its panels start inside a line
     panels = (lines * (x.strides[1] != 1) + tile_n * (w.strides[1] != 1)) // budget.LINE
-    issuing = 1 + _PER_PANEL * panels * (tile is not _DEEP)
+    issuing = 1 + _PER_PANEL * panels * (tile is not _DEEP)  # which prefetches none, and keeps up
     bare = 1 if tile_n > 128 or facts.out_bytes == 4 or slices > 1 else 0.2
     dear = 2 * facts.smooth + 2 * facts.addend_bytes + 3 * facts.unaligned + 0.1 * balance_n
     if facts.k < 1024 and rounds > 2 and problem.d.strides[0] % 64:

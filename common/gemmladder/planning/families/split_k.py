@@ -42,7 +42,8 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     m, n, k, _ = problem.mnkl
-    # Where most SMs get two long tiles, room for a third only lets the blocks land unevenly.
+    # Where one matrix has two long tiles or more for most SMs, room for a third only lets the
+    # blocks land unevenly. A batch of narrow matrices was not seen to gain.
     crowded = k >= 1024 and max(m, n) > 1.6 * device.sms * _THREE_TO_AN_SM["TILE_N"]
     menu = [tile for tile in TILES if not (crowded and tile is _THREE_TO_AN_SM)]
     # The short side goes to WGMMA's N. If that is the result's columns, no store is a vector.
