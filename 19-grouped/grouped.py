@@ -50,7 +50,7 @@ from gemmladder.kernels.boxes import make_descriptor
 from gemmladder.kernels.cut import UNIT
 from gemmladder.kernels.dealer import Groups, Job, Mailbox, collect
 from gemmladder.kernels.groups import Tiling
-from gemmladder.kernels.ragged import WGMMA_K, Box, in_window, padded, windows
+from gemmladder.kernels.ragged import WGMMA_K, Box, in_window, padded, round_up, windows
 from gemmladder.kernels.scheduler import step_back
 from gemmladder.kernels.shallow import issue_k_tile
 from gemmladder.kernels.stores import Output, Tile
@@ -122,10 +122,6 @@ def divide_shared_memory(groups: Groups) -> Stages:
     layer_bytes = (TILE_N + lines) * LINE_BYTES
     fit = budget.balanced_room(TILE_N) // (TILE_K // LINE * layer_bytes)
     return Stages(cutlass.min(fit, MAX_STAGES), layer_bytes)
-
-
-def round_up(value: Int32, power_of_two: int) -> Int32:
-    return (value + power_of_two - 1) & -power_of_two
 
 
 def my_tile(job: Job, output: Results) -> Tile:

@@ -79,9 +79,13 @@ def load_boxes(
             copy(descriptor, share, [*at, batch], layers[i] + row * LINE_BYTES, full)
 
 
+def round_up(value: Int32, power_of_two: int) -> Int32:
+    return (value + power_of_two - 1) & -power_of_two
+
+
 def padded(depth: Int32) -> Int32:
     """The K of the fewest WGMMAs that cover `depth`. Even an empty group needs one."""
-    return cutlass.max((depth + WGMMA_K - 1) & -WGMMA_K, WGMMA_K)
+    return cutlass.max(round_up(depth, WGMMA_K), WGMMA_K)
 
 
 @cute.jit
