@@ -25,8 +25,9 @@ from cutlass.tensor_utils import LayoutEnum
 
 from gemmladder.blocks import budget
 from gemmladder.blocks.launch import (
+    announce_barriers,
     let_next_kernel_start,
-    publish_barriers,
+    wait_for_barriers,
     wait_for_previous_kernel,
 )
 from gemmladder.blocks.mma import make_wgmma
@@ -195,14 +196,14 @@ def allocate(inputs: Inputs, output: Output) -> Shared:
 @cute.jit
 def init_barriers(shared: Shared) -> None:
     thread, _, _ = cute.arch.thread_idx()
-    if thread == 32 * MMA_WARPS:
+    if thread == 32:  # not the producer's, which is working out its first tile
         readers = TEAM_WARPS * cute.arch.cluster_size()
         init_stages(shared.full, shared.empty, count_stages(shared), 1, readers)
     if cutlass.const_expr(shared.sC is not None):
         if thread < 32 * MMA_WARPS and thread % 32 == 0:
             for slot in cutlass.range_constexpr(ADDEND_SLOTS):
                 cute.arch.mbarrier_init(shared.addend_full + slot, 1)
-    publish_barriers()
+    announce_barriers()
 
 
 def count_stages(shared: Shared) -> int:
@@ -227,7 +228,9 @@ def produce(
         tAsA, tAgA = tma_partition(a, shared.sA, gA)  # (TMA, stages), (TMA, k_tiles)
         tBsB, tBgB = tma_partition(b, shared.sB, gB)
         tHsB, tHgB = tma_partition(half_b, shared.sB, gB, share=rank, shares=2)
-        wait_for_previous_kernel(DEPENDENT_LAUNCH)
+        if position == first:  # as late as can be: everything above overlaps these two waits
+            wait_for_barriers()
+            wait_for_previous_kernel(DEPENDENT_LAUNCH)
 
         for k_tile in cutlass.range(k_tiles, unroll=1):
             stage, full = ring.stage, shared.full + ring.stage
@@ -341,8 +344,11 @@ def kernel(
         cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
         if warp_idx == MMA_WARPS:
             produce(inputs, output, shared, schedule, k_tiles)
+        else:
+            wait_for_barriers()
     else:
         cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+        wait_for_barriers()
         consume(tiled_mma, output, shared, schedule, k_tiles)
 
 

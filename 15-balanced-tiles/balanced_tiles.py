@@ -28,8 +28,9 @@ from cutlass.tensor_utils import LayoutEnum
 from gemmladder.blocks import budget
 from gemmladder.blocks.budget import LINE, LINE_BYTES
 from gemmladder.blocks.launch import (
+    announce_barriers,
     let_next_kernel_start,
-    publish_barriers,
+    wait_for_barriers,
     wait_for_previous_kernel,
 )
 from gemmladder.blocks.mma import make_wgmma, transposed
@@ -188,9 +189,10 @@ def produce(
         for step in cutlass.range(work.k_tiles, unroll=1):
             full, layers = shared.full + ring.stage, layers_of(shared, work, ring.stage, offset)
             my_turn = (step + reader) & (turns - 1) == 0
-            cute.arch.mbarrier_wait(shared.empty + ring.stage, ring.phase)
-            if step == 0:  # as late as can be: everything above overlaps the previous kernel
+            if (position == first) & (step == 0):  # as late as can be, as in lesson 13
+                wait_for_barriers()
                 wait_for_previous_kernel(DEPENDENT_LAUNCH)
+            cute.arch.mbarrier_wait(shared.empty + ring.stage, ring.phase)
             with cute.arch.elect_one():  # these bytes include what the other blocks send
                 cute.arch.mbarrier_arrive_and_expect_tx(full, DEPTH * box.tile_bytes)
                 load_share(descriptor, box, share, (row, k, batch), layers, full)
@@ -296,9 +298,9 @@ def kernel(
         primitives.prefetch_tensormap(w.get_ptr())
         primitives.prefetch_tensormap(x.get_ptr())
         prefetch_descriptors(output.d)
-    if cute.arch.thread_idx()[0] == 32 * MMA_WARPS:
+    if cute.arch.thread_idx()[0] == 32:
         init_stages(shared.full, shared.empty, MAX_STAGES, 2, MMA_WARPS * cute.arch.cluster_size())
-    publish_barriers()
+    announce_barriers()
 
     if warp_idx >= MMA_WARPS:
         cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
@@ -306,8 +308,11 @@ def kernel(
             produce(w, w_box, False, output, shared, work)
         elif warp_idx == MMA_WARPS + 1:
             produce(x, x_box, True, output, shared, work)
+        else:
+            wait_for_barriers()
     else:
         cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+        wait_for_barriers()
         consume(wgmma, output, shared, work)
 
 

@@ -22,7 +22,11 @@ from cutlass import Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from gemmladder.blocks import budget
-from gemmladder.blocks.launch import let_next_kernel_start, wait_for_previous_kernel
+from gemmladder.blocks.launch import (
+    let_next_kernel_start,
+    wait_for_barriers,
+    wait_for_previous_kernel,
+)
 from gemmladder.blocks.mma import make_wgmma
 from gemmladder.blocks.ring import Ring, advance, consumer_start, producer_start, release
 from gemmladder.blocks.tma import prefetch_descriptors
@@ -237,10 +241,13 @@ def kernel(
         cute.arch.setmaxregister_decrease(lesson_13.PRODUCER_REGISTERS)
         if warp_idx == MMA_WARPS:
             lesson_13.produce(inputs, output, shared, schedule, k_tiles)
-        elif warp_idx == MMA_WARPS + 1:
+        else:
+            wait_for_barriers()
+        if warp_idx == MMA_WARPS + 1:
             produce_scales(tables, scales, output, schedule, k_tiles)
     else:
         cute.arch.setmaxregister_increase(lesson_13.CONSUMER_REGISTERS)
+        wait_for_barriers()
         consume(tiled_mma, output, shared, scales, schedule, k_tiles)
 
 

@@ -54,7 +54,7 @@ def make_tables(mScaleA: cute.Tensor, mScaleB: cute.Tensor, promotes: bool) -> T
 
 
 def allocate_scales(tile: tuple[int, int], group_n: int, entries: int, warps: int) -> Scales:
-    """The ring, for `warps` consumers. Its barriers are ready after the next `sync_threads`."""
+    """The ring, for `warps` consumers. Its barriers are ready when the stages' are."""
     allocator = cutlass.memory.SmemAllocator()
     sRows, sGroups = (
         allocator.allocate_tensor(Float32, cute.make_layout((count, entries)), 16)
@@ -70,7 +70,7 @@ def init_entries(
     full: cute.Pointer, empty: cute.Pointer,
     entries: cutlass.Constexpr[int], readers: cutlass.Constexpr[int],
 ) -> None:  # fmt: skip
-    if cute.arch.thread_idx()[0] == 32:  # another warp's thread sets up the stages meanwhile
+    if cute.arch.thread_idx()[0] == 64:  # another warp's thread sets up the stages meanwhile
         init_stages(full, empty, entries, 32, readers)
 
 

@@ -23,6 +23,7 @@ from gemmladder.harness.cases import Case, plain
 TOOLS = ("racecheck", "memcheck")  # the slower first
 BEYOND_DEFAULTS = (  # what a lesson's own constants leave unrun
     "13 TILE_N=128 PING_PONG=True",
+    "13 TILE_K=16 CLUSTER_LAUNCH=False CLUSTER=1",
     "15 TILE_N=64 CLUSTER_M=2 CLUSTER_N=2 BALANCE_N=True",
     "15 TILE_M=192 TILE_N=192 CLUSTER_N=1 SLICES=2",
     "16 ACROSS=4 SPLIT=64 SLICES=3",

@@ -23,3 +23,14 @@ def publish_barriers() -> None:
     if cute.arch.cluster_size() > 1:
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
+
+
+def announce_barriers() -> None:
+    """The first half of `publish_barriers`. It does not wait, so other set-up can follow it."""
+    cute.arch.mbarrier_init_fence()
+    cute.arch.cluster_arrive_relaxed()  # a plain block counts as a cluster of one
+
+
+def wait_for_barriers() -> None:
+    """The second half. Every thread calls it once, before its first use of an mbarrier."""
+    cute.arch.cluster_wait()
