@@ -28,8 +28,9 @@ from gemmladder.planning.families import FAMILIES
 Rates = Mapping[str, cost.Terms]  # for each lesson
 
 SHIPPED: Rates = {it.LESSON: it.RATES for it in FAMILIES if hasattr(it, "RATES")}
-STEPS, SOFTNESS, ERROR_WEIGHT = 600, 0.015, 0.3
+STEPS, SOFTNESS, ERROR_WEIGHT = 600, 0.015, 1.0
 LIKENESS = 4e-5  # the kernels run on one GPU, so their rates are pulled towards one another
+INERTIA = 3e-3  # and towards the shipped ones, which also price products that the sweep lacks
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ def fit(samples: Sequence[Sample]) -> Rates:
     real = torch.arange(log_us.shape[1]) < torch.tensor([[len(sample.us)] for sample in samples])
     regret = log_us - log_us.amin(1, keepdim=True)
     near_best = torch.softmax(-5 * regret + real.log(), dim=1)
-    log_rates = torch.tensor(list(SHIPPED.values())).double().log().requires_grad_()
+    log_shipped = torch.tensor(list(SHIPPED.values())).double().log()
+    log_rates = log_shipped.clone().requires_grad_()
     optimizer = torch.optim.Adam([log_rates], lr=0.03)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 
@@ -115,8 +117,9 @@ def fit(samples: Sequence[Sample]) -> Rates:
         choice = torch.softmax(-estimate / SOFTNESS + real.log(), dim=1)
         error = near_best * (estimate - log_us).abs()
         unlike = (log_rates - log_rates.mean(0)).square().sum()
+        pull = LIKENESS * unlike + INERTIA * (log_rates - log_shipped).square().sum()
         optimizer.zero_grad()
-        ((choice * regret + ERROR_WEIGHT * error).sum(1).mean() + LIKENESS * unlike).backward()
+        ((choice * regret + ERROR_WEIGHT * error).sum(1).mean() + pull).backward()
         optimizer.step()
         schedule.step()
     rounded = ([float(f"{rate:.3g}") for rate in row] for row in log_rates.exp().tolist())

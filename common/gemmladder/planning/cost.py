@@ -41,6 +41,7 @@ class Terms(NamedTuple):
     ring_laps: float  # each pass over the stages takes at least one trip to L2 or memory
     # Memory
     memory_us: float  # every byte once, at the peak rate
+    twice_mb: float  # L2 has two halves, and holds in both what the SMs of both read
     idle_us: float  # too few SMs keep too few loads in flight
     uneven_us: float  # the SMs that have one tile more read on alone
     # On top of the slowest of those
@@ -66,6 +67,7 @@ class Facts(NamedTuple):
 
     sms: int
     k: int
+    batch: int
     elements: int  # of the result
     memory_us: float
     copies_us: float  # repacking the inputs, and what else every tile loses on an awkward shape
@@ -105,13 +107,13 @@ def _facts_of(operands: tuple[tuple[str, Matrix], ...], smooth: float, device: D
     read = sum([c.itemsize for c in problem.addends if c.strides[0] and c.strides[1]])
     written = sum([x.itemsize for name, x in operands if is_further_result(name)])
     return Facts(
-        device.sms, k, m * n * batch, memory_us, copies_us,
+        device.sms, k, batch, m * n * batch, memory_us, copies_us,
         d.itemsize, read + written, smooth, unaligned, read,
     )  # fmt: skip
 
 
-Side = tuple[float, float, float, int]
-"""The rows of an operand in a tile: all, the absent and the straddling; and the blocks per load."""
+Side = tuple[int, float, float, int, int]
+"""An operand's rows in a tile: all, the absent, the straddling; the blocks per load; its extent."""
 
 
 def side(x: Matrix, rows: int, sharers: int = 1, box: int = 64) -> Side:
@@ -121,7 +123,8 @@ def side(x: Matrix, rows: int, sharers: int = 1, box: int = 64) -> Side:
     if across != 1:
         absent += -(-rows // box) * 64 - rows
     pitch = down + across - 1  # as one of them is 1. Any that is no multiple of 8 is repacked.
-    return rows, absent, rows * (pitch > 64 and pitch % 64 != 0 and pitch % 8 == 0), sharers
+    straddles = pitch > 64 and pitch % 64 != 0 and pitch % 8 == 0
+    return rows, absent, rows * straddles, sharers, extent
 
 
 def count(
@@ -138,9 +141,9 @@ def count(
         beside: the blocks that fit an SM.
         issuing: the time to start a k-tile's loads, where one copy for each operand takes 1.
     """
-    sms, k, elements, memory_us, _, out_bytes, addend_bytes, *_ = facts
-    rows, absent, straddling, sharers = shared
-    rows_2, absent_2, straddling_2, sharers_2 = other
+    sms, k, batch, elements, memory_us, _, out_bytes, addend_bytes, *_ = facts
+    rows, absent, straddling, sharers, extent = shared
+    rows_2, absent_2, straddling_2, sharers_2, extent_2 = other
     parts, both, blocks = split * slices, rows + rows_2, sharers * sharers_2 * split
     steps = -(-k // (tile_k * parts))
     row_mb = 2e-6 * steps * tile_k  # one row of one tile
@@ -149,6 +152,9 @@ def count(
     plain = (fetched if sharers == 1 else 0) + (fetched_2 if sharers_2 == 1 else 0)
     # Plain blocks take one SM of every pair first.
     paired = row_mb * (rounds - (blocks == 1 and tiles <= (rounds - 0.5) * sms))
+    # Each further cluster that reads a row halves the chance that all are on one side of L2.
+    further, further_2 = (extent_2 - 1) // (rows_2 * sharers), (extent - 1) // (rows * sharers_2)
+    twice = 2e-6 * k * batch * (extent * (1 - 0.5**further) + extent_2 * (1 - 0.5**further_2))
     results = 1e-6 * area / split
     tile_mb = results * (4 if slices > 1 else out_bytes + addend_bytes)
     idle = 1 - tiles / sms if tiles < sms else 0
@@ -166,7 +172,8 @@ def count(
 
         -(-rounds // beside) * steps / (stages - 1),
 
-        memory_us, memory_us * idle, memory_us * (rounds * sms / tiles - 1) * (rounds > beside),
+        memory_us, twice, memory_us * idle,
+        memory_us * (rounds * sms / tiles - 1) * (rounds > beside),
 
         1, mean * area / 2, mean * (fetched + fetched_2), blocks - 1, crowding * (crowding > 0),
         idle, tile_mb, results * dear, rounds * 4 * results * (split - 1),
@@ -177,7 +184,7 @@ def count(
 def microseconds(amounts: Amounts, rates: Terms) -> float:
     """Plain arithmetic, so that the fit can run it on tensors."""
     us = tuple(map(mul, amounts, rates))
-    cores, loads, l2, memory = sum(us[:4]), sum(us[4:9]), sum(us[9:12]), sum(us[13:16])
+    cores, loads, l2, memory = sum(us[:4]), sum(us[4:9]), sum(us[9:12]), sum(us[13:17])
     # Limits that come close to each other overlap badly, so "slowest" is a 4-norm.
     slowest: float = (cores**4 + loads**4 + l2**4 + us[12] ** 4 + memory**4) ** 0.25
-    return slowest + sum(us[16:])
+    return slowest + sum(us[17:])

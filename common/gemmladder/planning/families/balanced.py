@@ -34,12 +34,12 @@ _Menu = tuple[tuple[Constants, int, int], ...]
 _MENUS: dict[float, _Menu] = {
     6_000: (
         *((_DEEP, m, n) for m, n in ((2, 1), (4, 1), (1, 4), (2, 4))),
-        *((_NARROW, m, n) for m, n in ((4, 1), (1, 4))),
+        *((_NARROW, m, n) for m, n in ((2, 1), (4, 1), (1, 4))),
         *((_NARROW_N, m, n) for m, n in ((2, 2), (1, 4))),
         (_USUAL_N, 1, 4),
     ),
     12_000: (
-        *((_NARROW, m, n) for m, n in ((4, 1), (1, 4), (2, 4))),
+        *((_NARROW, m, n) for m, n in ((2, 1), (4, 1), (1, 4), (2, 4))),
         *((_NARROW_N, m, n) for m, n in ((2, 2), (1, 4), (2, 4))),
         *((_USUAL, m, n) for m, n in ((2, 1), (2, 2))),
         (_USUAL_N, 4, 1),
@@ -61,11 +61,12 @@ _PER_PANEL = 0.3  # each panel of a tile that is not K-major is a copy, and a pr
 _FUSED = 1.2  # a fused product's further whole matrices move an element at a time
 
 RATES = Terms(
-    macs=0.265, tiles=0.851, bare_mb=12.8, dear_results=62.6, steps=0.103, loaded_mb=0.245,
-    pair_mb=0.0125, absent_mb=10.9, stored_mb=27, plain_mb=7.74, multicast_mb=10.8,
-    straddling_mb=6.81, ring_laps=0.938, memory_us=0.778, idle_us=0.157, uneven_us=0.224,
-    launch=1.83, mean_macs=0.000217, mean_l2_mb=4.06, cluster=0.0131, crowding=0.172, idle=0.057,
-    last_mb=1.64, last_dear=24.2, exchanged_mb=32.9, second_kernel=3.44, workspace_mb=0.298,
+    macs=0.277, tiles=0.597, bare_mb=12.3, dear_results=42.6, steps=0.103, loaded_mb=0.244,
+    pair_mb=0.0125, absent_mb=10.1, stored_mb=27.4, plain_mb=7.22, multicast_mb=9.67,
+    straddling_mb=7.01, ring_laps=0.872, memory_us=0.822, twice_mb=0.116, idle_us=0.164,
+    uneven_us=0.216, launch=1.65, mean_macs=0.000217, mean_l2_mb=3.27, cluster=0.0135,
+    crowding=0.174, idle=0.0564, last_mb=1.61, last_dear=24.4, exchanged_mb=32.9,
+    second_kernel=3.15, workspace_mb=0.306,
 )  # fmt: skip
 
 serves = serves_all_but_decoding
@@ -120,7 +121,7 @@ def _priced(
     stages = _count_stages(lines, tile_n, tile_k)
     xs, ws = cost.side(x, lines, cluster_n), cost.side(w, tile_n, cluster_m)
     if x.strides[1] != 1 and stacks * cluster_m > 1 and (short % 64 or tall_tiles):
-        xs = lines, xs[1], lines, cluster_n  # its panels start inside a line
+        xs = lines, xs[1], lines, cluster_n, height  # its panels start inside a line
     panels = (lines * (x.strides[1] != 1) + tile_n * (w.strides[1] != 1)) // budget.LINE
     issuing = 1 + _PER_PANEL * panels * (tile is not _DEEP)  # which prefetches none, and keeps up
     bare = 1 if tile_n > 128 or facts.out_bytes == 4 or slices > 1 else 0.2

@@ -1,6 +1,7 @@
 """Lesson 13: fixed tiles, dealt to a persistent grid."""
 
 import functools
+import math
 from collections.abc import Iterator
 
 from gemmladder import catalog
@@ -16,13 +17,27 @@ LESSON = "13-persistent"
 
 _SHARED: Constants = {"TILE_M": 128, "TILE_N": 256, "TILE_K": 64, "PING_PONG": False}
 _SMALL: Constants = {"TILE_M": 64, "TILE_N": 64, "TILE_K": 128, "PING_PONG": True}
-TILES: tuple[Constants, ...] = (
+_DEEP: tuple[Constants, ...] = (
     *({**_SHARED, "TILE_N": n} for n in (256, 224, 192, 160, 96)),
     {**_SHARED, "TILE_N": 128, "PING_PONG": True},
     _SMALL,
     # With only four stages, waiting for a second block costs more than multicast saves.
     {**_SMALL, "TILE_N": 128, "CLUSTER_LAUNCH": False, "CLUSTER": 1},
 )
+
+
+def _shallow(tile_k: int, *shapes: tuple[int, int]) -> tuple[Constants, ...]:
+    return tuple({**_SMALL, "TILE_M": m, "TILE_N": n, "TILE_K": tile_k} for m, n in shapes)
+
+
+# By the longest K that each serves. TMA is slow to fill the rest of a k-tile with zeros.
+_MENUS: dict[float, tuple[Constants, ...]] = {
+    16: _shallow(16, (64, 64), (64, 128), (128, 128)),
+    32: _shallow(32, (64, 64), (64, 128), (128, 128)),
+    320: _DEEP + _shallow(64, (64, 64), (64, 128)),
+    math.inf: _DEEP,
+}
+TILES = _MENUS[320] + _MENUS[32] + _MENUS[16]
 
 # For a fused product with further whole matrices, by the least K at which each pays. They load less
 # than the narrower ping-pong, but leave few registers for the epilogue.
@@ -33,11 +48,12 @@ WIDE_TILES = {
 _FUSED_PING_PONG = 1.08  # such an epilogue slows the other team's main loop by about this much
 
 RATES = Terms(
-    macs=0.299, tiles=0.478, bare_mb=45.4, dear_results=54.1, steps=0.117, loaded_mb=0.33,
-    pair_mb=0.0127, absent_mb=11.2, stored_mb=7.24, plain_mb=8.27, multicast_mb=17.7,
-    straddling_mb=8.75, ring_laps=0.978, memory_us=0.854, idle_us=0.952, uneven_us=0.511,
-    launch=0.959, mean_macs=0.000216, mean_l2_mb=1.33, cluster=0.0426, crowding=0.372, idle=0.0571,
-    last_mb=8.97, last_dear=11.7, exchanged_mb=32.9, second_kernel=3.96, workspace_mb=0.285,
+    macs=0.298, tiles=0.269, bare_mb=41.2, dear_results=51.9, steps=0.109, loaded_mb=0.33,
+    pair_mb=0.0127, absent_mb=11.4, stored_mb=8.48, plain_mb=7.53, multicast_mb=17.9,
+    straddling_mb=8.45, ring_laps=1.01, memory_us=0.863, twice_mb=0.108, idle_us=0.783,
+    uneven_us=0.57, launch=0.874, mean_macs=0.000216, mean_l2_mb=1.2, cluster=0.0426,
+    crowding=0.343, idle=0.0572, last_mb=9.27, last_dear=11.8, exchanged_mb=32.9,
+    second_kernel=3.95, workspace_mb=0.285,
 )  # fmt: skip
 
 serves = serves_all_but_decoding
@@ -50,18 +66,17 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     ends_matter = dear or facts.addend_bytes or k < 1024 or batch > 1
     crowded = problem.is_fused and facts.addend_bytes > 0
     wide = crowded and _suits_wide_tiles(problem, facts)
-    for tile in (*TILES, *(it for least, it in WIDE_TILES.items() if wide and k >= least)):
+    menu = next(it for longest, it in _MENUS.items() if k <= longest)
+    for tile in (*menu, *(it for least, it in WIDE_TILES.items() if wide and k >= least)):
         tile_m, tile_n, tile_k = shape = tile["TILE_M"], tile["TILE_N"], tile["TILE_K"]
         rows, columns, lone = -(-m // tile_m), -(-n // tile_n) * batch, bool(tile["PING_PONG"])
         waves = rows * columns / device.sms
-        if (waves < 0.55 and tile is not _SMALL) or (
-            waves > 1 and tile_n < 160 and not ends_matter
-        ):
+        if (waves < 0.55 and tile_n > 64) or (waves > 1 and tile_n < 160 and not ends_matter):
             continue
         stages = count_stages(shape, min(facts.input_bytes, budget.STAGED_BYTES), facts.out_bytes)
         bare = 0 if lone else 1 if facts.addend_bytes or facts.out_bytes == 4 else 0.2
         pairs = "CLUSTER" not in tile and rows > 1 and device.resident_clusters(2)
-        for cluster in (1,) if not pairs else (1, 2) if rows % 2 or ends_matter else (2,):
+        for cluster in _clusters(rows, k, batch, bool(ends_matter)) if pairs else (1,):
             clusters = -(-rows // cluster) * columns
             a = cost.side(problem.a, tile_m)
             b = cost.side(problem.b, tile_n, cluster, box=32 if tile_n % 64 else 64)
@@ -73,6 +88,13 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
             us = facts.copies_us + cost.microseconds(work, RATES)
             us *= _FUSED_PING_PONG if crowded and lone else 1
             yield Choice(LESSON, tile, {"CLUSTER": cluster}, us, work, batch_invariant=True)
+
+
+def _clusters(rows: int, k: int, batch: int, ends_matter: bool) -> tuple[int, ...]:
+    """The sizes that are worth pricing, for so many rows of tiles."""
+    if k <= 64 and batch == 1 and rows >= 8:  # pairs win here, by more than the estimate shows
+        return (2,)
+    return (1, 2) if rows % 2 or ends_matter else (2,)
 
 
 def _suits_wide_tiles(problem: Problem, facts: cost.Facts) -> bool:

@@ -26,11 +26,12 @@ SPLITS = (1, 2, 3, 4, 8)
 MAX_SLICES = 64
 
 RATES = Terms(
-    macs=0.302, tiles=0.866, bare_mb=43, dear_results=59.2, steps=0.179, loaded_mb=0.384,
-    pair_mb=0.0122, absent_mb=26.3, stored_mb=64.7, plain_mb=12.6, multicast_mb=13.8,
-    straddling_mb=11.2, ring_laps=0.591, memory_us=0.853, idle_us=0.0124, uneven_us=0.306,
-    launch=1.03, mean_macs=0.000214, mean_l2_mb=1.32, cluster=0.178, crowding=2.4, idle=0.0441,
-    last_mb=3.14, last_dear=15.3, exchanged_mb=32.9, second_kernel=2.79, workspace_mb=0.272,
+    macs=0.282, tiles=0.871, bare_mb=43.4, dear_results=59.7, steps=0.172, loaded_mb=0.382,
+    pair_mb=0.0122, absent_mb=23.3, stored_mb=57, plain_mb=11.2, multicast_mb=13.8,
+    straddling_mb=11.7, ring_laps=0.65, memory_us=0.854, twice_mb=0.115, idle_us=0.0126,
+    uneven_us=0.266, launch=1.11, mean_macs=0.000214, mean_l2_mb=1.29, cluster=0.161, crowding=1.9,
+    idle=0.0441, last_mb=3.11, last_dear=15.6, exchanged_mb=31.6, second_kernel=2.86,
+    workspace_mb=0.267,
 )  # fmt: skip
 
 
