@@ -51,7 +51,7 @@ class Sample:
 
 def main(
     measure: Annotated[bool, typer.Option(help="Time a new sweep on this GPU.")] = False,
-    shapes: Annotated[int, typer.Option(min=3, help="Shapes to draw.")] = 400,
+    shapes: Annotated[int, typer.Option(min=3, help="Shapes to draw.")] = 560,
     seconds: Annotated[float, typer.Option(help="Stop measuring after this long.")] = math.inf,
     sweep: Annotated[Path, typer.Option(help="The sweep's file.")] = planner_sweep.SWEEP,
 ) -> None:

@@ -44,6 +44,16 @@ def test_decoding_leaves_room_for_a_third_block_only_just_past_one_wave():
     assert [plan(7, n, 3072).config["STAGES"] for n in (9216, 15360, 20480)] == [3, 5, 5]
 
 
+@pytest.mark.parametrize(("k", "tile_k"), [(8, 16), (16, 16), (24, 32), (32, 32)])
+def test_a_short_k_takes_a_k_tile_that_it_nearly_fills(k, tile_k):
+    assert plan(3000, 5120, k).config["TILE_K"] == tile_k
+
+
+def test_one_wave_of_few_rows_reads_each_tile_of_the_weight_in_one_cluster():
+    config = plan(528, 4096, 3584).config
+    assert (config["BALANCE_N"], config["CLUSTER_M"], config["CLUSTER_N"]) == (False, 2, 1)
+
+
 def test_a_narrow_result_is_not_transposed_to_be_stored_by_single_elements():
     chosen = plan(50_000, 24, 32, kernel=skinny.LESSON)
     assert chosen.config["TENSOR_CORES"] and not chosen.swapped

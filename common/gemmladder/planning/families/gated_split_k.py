@@ -37,8 +37,8 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
 
 
 def _fits(tile: Constants, split: int, m: int, n: int, device: Device) -> bool:
-    """Whether the GPU runs these clusters. Splitting K pays only if it runs them all at once."""
+    """Whether the GPU runs these clusters: all at once, if they split K or each fill an SM."""
     tile_m, tile_n, tile_k, stages = tile.values()
     beside = budget.BLOCK_BYTES // (stages * budget.stage_bytes(tile_m, tile_n, tile_k))
     room = beside * device.resident_clusters(2 * split)
-    return room >= (1 if split == 1 else -(-m // tile_m) * -(-n // tile_n))
+    return room >= (1 if split == 1 and beside > 1 else -(-m // tile_m) * -(-n // tile_n))

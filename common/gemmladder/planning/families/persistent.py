@@ -46,12 +46,13 @@ WIDE_TILES = {
     2048: {**_SHARED, "TILE_N": 192, "PING_PONG": True},
 }
 _FUSED_PING_PONG = 1.08  # such an epilogue slows the other team's main loop by about this much
+_LONG_EPILOGUE = 1.1  # one of twice a GELU's arithmetic takes this much longer than its estimate
 
 RATES = Terms(
-    macs=0.298, tiles=0.269, bare_mb=41.2, dear_results=51.9, steps=0.109, loaded_mb=0.33,
+    macs=0.292, tiles=0.269, bare_mb=41.2, dear_results=51.9, steps=0.109, loaded_mb=0.33,
     pair_mb=0.0127, absent_mb=11.4, stored_mb=8.48, plain_mb=7.53, multicast_mb=17.9,
     straddling_mb=8.45, ring_laps=1.01, memory_us=0.863, twice_mb=0.108, idle_us=0.783,
-    uneven_us=0.57, launch=0.874, mean_macs=0.000216, mean_l2_mb=1.2, cluster=0.0426,
+    uneven_us=0.57, launch=0.874, mean_macs=0.000216, mean_l2_mb=1.6, cluster=0.0426,
     crowding=0.343, idle=0.0572, last_mb=9.27, last_dear=11.8, exchanged_mb=32.9,
     second_kernel=3.95, workspace_mb=0.285,
 )  # fmt: skip
@@ -87,6 +88,7 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
             )  # fmt: skip
             us = facts.copies_us + cost.microseconds(work, RATES)
             us *= _FUSED_PING_PONG if crowded and lone else 1
+            us *= _LONG_EPILOGUE if facts.smooth > 2 and not crowded else 1
             yield Choice(LESSON, tile, {"CLUSTER": cluster}, us, work, batch_invariant=True)
 
 
