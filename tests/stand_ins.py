@@ -100,18 +100,22 @@ def _run(variant, launched, table, alpha, beta, stream, *addresses):
             d.copy_(_decoded(a, variant, *d.shape[1:], d.dtype))
             return
         for name in tensors.keys() & {"b", "up_weight"}:
-            tensors[name] = _decoded(tensors[name], variant, d.shape[2], a.shape[2], a.dtype)
+            n = d.shape[2] * (2 if "row_ends" in tensors and variant.activation else 1)
+            tensors[name] = _decoded(tensors[name], variant, n, a.shape[2], a.dtype)
         b = tensors["b"]
     if b is None:  # the kernel that repacks
         d.copy_(_fitted(a[: len(d)], *d.shape[1:]))
         return
-    if "row_ends" in tensors or "k_ends" in tensors:
-        with mock.patch.object(usage, "counts", usage.Usage()):
-            _grouped(variant.activation, **tensors)
-        return
     if "scale_a" in tensors:
         by_block = all(slot.layout != Layout.VECTOR for slot in variant.slots)
-        a, b = _scaled(a, tensors["scale_a"], 1), _scaled(b, tensors["scale_b"], 128**by_block)
+        a, b = (
+            _scaled(a, tensors.pop("scale_a"), 1),
+            _scaled(b, tensors.pop("scale_b"), 128**by_block),
+        )
+    if "row_ends" in tensors or "k_ends" in tensors:
+        with mock.patch.object(usage, "counts", usage.Usage()):
+            _grouped(variant, **tensors | {"a": a, "b": b})
+        return
     a, b = _fitted(a, d.shape[1], a.shape[2]), _fitted(b, d.shape[2], a.shape[2])
     addends = [_repeated(x, d) for name, x in tensors.items() if problem.is_addend(name)]
     with mock.patch.object(usage, "counts", usage.Usage()):  # it is no call of the user's
@@ -139,12 +143,15 @@ def grouped(a, b, offsets):
     return GROUPED.reference(Options(), a, b, offsets)[0]
 
 
-def _grouped(activation, a, b, d, counter, row_ends=None, k_ends=None, products=None):
+def _grouped(variant, a, b, d, counter=None, row_ends=None, k_ends=None, products=None):
+    if variant.source.lesson.product != "grouped":  # only lesson 19 rounds before the gate
+        a = a.double()
     b, ends = (b.mT, row_ends) if k_ends is None else (b[0].T, k_ends)
-    results = GROUPED.reference(Options(None, activation, keep=True), a[0], b, ends.flatten())
+    options = Options(None, variant.activation, keep=True)
+    results = GROUPED.reference(options, a[0], b, ends.flatten())
     for out, result in zip((d, products), results, strict=False):
         if out is not None:
-            out.copy_(result)
+            out.copy_(_fitted(result.view(len(out), *result.shape[-2:]), *out.shape[1:]))
 
 
 def _decoded(packed, variant, n, k, dtype):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gemmladder.errors import ArgumentError
 from gemmladder.planning.families.four_bit import ROWS
-from gemmladder.products import arguments, packing, routing
+from gemmladder.products import arguments, grouped_quantized, packing, routing
 from gemmladder.products.four_bit import FOUR_BIT, UNPACK, Options
 from gemmladder.products.packing import Packing
 from gemmladder.torch_state import modes
@@ -100,6 +100,15 @@ class FourBitWeight(QuantizedWeight):
         options = Options(it, activation, batch_invariant or modes.batch_invariant)
         up_rows = None if up is None else up.packed_rows()
         return routing.call(FOUR_BIT, options, x, self.packed_rows(), up_rows, bias)[0]
+
+    def grouped(
+        self, x: Tensor, offsets: Tensor, activation: str | None = None,
+        tokens: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        it = self.packing_of(self.whole[0], x.dtype if self.mxfp4 else self.dtype)
+        x = x if tokens is None else x.index_select(0, tokens)
+        options = grouped_quantized.Options(it, activation)
+        return grouped_quantized.multiply(options, x, self.packed, None, offsets, None)
 
     def packed_rows(self) -> Tensor | None:
         """The words of a matrix that the kernel can take: a whole one, or rows from a 64th on."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gemmladder.errors import ArgumentError
 from gemmladder.planning.quantization import Block
-from gemmladder.products import quantize
+from gemmladder.products import grouped_quantized, quantize
 from gemmladder.products.fp8_linear import fp8_linear
 from gemmladder.runtime import gpu
 from gemmladder.torch_state import modes
@@ -41,6 +41,13 @@ class Fp8Weight(QuantizedWeight):
 
     def linear(self, x: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
         return fp8_linear(x, self.codes, self.scales, bias, self.block, activation)
+
+    def grouped(
+        self, x: Tensor, offsets: Tensor, activation: str | None = None,
+        tokens: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        options = grouped_quantized.Options(self.block, activation)
+        return grouped_quantized.multiply(options, x, self.codes, self.scales, offsets, tokens)
 
     @classmethod
     def from_checkpoint(cls, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Self:

@@ -65,6 +65,17 @@ class QuantizedWeight(Tensor):
         """A layer's product, on the format's own kernel."""
         raise NotImplementedError
 
+    def grouped(
+        self, x: Tensor, offsets: Tensor, activation: str | None = None,
+        tokens: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """For a whole batch of weights: each group of rows times its own, with no autocast.
+
+        With `activation`, the outputs' first half gates the second. With `tokens`, the rows are
+        `x[tokens]`.
+        """
+        raise NotImplementedError
+
     # Making one
 
     def __new__(cls, data: Tensor, requires_grad: bool = False, **attributes: Any) -> Self:

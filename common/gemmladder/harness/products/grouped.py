@@ -154,7 +154,7 @@ class GroupedOperands(Operands):
         for a, b in self.dense_parts():
             a, b = a.double(), b.double()
             sums.append(a @ b)
-            errors.append(torch.zeros_like(sums[-1]) if exact else reference.summing_error(a, b))
+            errors.append(reference.summing_error(a, b, precision) * (not exact))
             end += len(a)
             if end > first and (end - first >= self.band_height or end == len(rows)):
                 try:  # each comparison waits for the GPU, so small groups share one
