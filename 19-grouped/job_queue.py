@@ -41,6 +41,11 @@ class Job(NamedTuple):
     depth: Int32
     tile_rows: Int32  # of its group, which all load the same W
 
+    @property
+    def has_group(self) -> cutlass.Boolean:
+        """Or else these are rows that were left over, whose result is zeros."""
+        return self.first_k >= 0
+
 
 class Groups(NamedTuple):
     """What the whole grid has to do."""
@@ -105,6 +110,13 @@ def largest_group(groups: Groups) -> Int32:
             rows = end_of(groups, group, groups.rows) - end_of(groups, group - 1, groups.rows)
             largest = cutlass.max(largest, rows)
     return cute.arch.warp_redux_sync(largest, "max")
+
+
+def prefetch_offsets(groups: Groups) -> None:
+    """Idle threads bring them into L1 together, where the scheduler would wait for each 32."""
+    group = cutlass.min(cute.arch.thread_idx()[0], cute.size(groups.mOffsets) - 1)
+    address = (groups.mOffsets.iterator + groups.mOffsets.layout(group)).toint()
+    cute.arch.inline_ptx("prefetch.global.L1 [{$r0}];", read_only_args=[address])
 
 
 def scan(combine: Callable[[Int32, Int32], Int32], value: Int32) -> Int32:

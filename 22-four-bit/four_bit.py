@@ -140,10 +140,11 @@ def prefetch_run(address: Int64, size: Int32) -> None:
 
 def load_run(address: Int64, sW: cute.Tensor, full: cute.Pointer, policy: Int64) -> None:
     """A packed tile is one run of bytes, so TMA needs no descriptor to copy it."""
+    size = Int32(4 * cute.size(sW))
     cute.arch.inline_ptx(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
         "[{$r0}], [{$r1}], {$r2}, [{$r3}], {$r4};",
-        read_only_args=[sW.iterator.toint(), address, Int32(TILE_BYTES), full.toint(), policy],
+        read_only_args=[sW.iterator.toint(), address, size, full.toint(), policy],
     )
 
 
@@ -203,22 +204,22 @@ def multiply(wgmma: cute.TiledMma, shared: Shared, k_tiles: Int32) -> cute.Tenso
                 cute.gemm(mma, sums, w, tCrX[None, None, step, ring.stage], sums)
         warpgroup.commit_group()
         warpgroup.wait_group(0)  # the next k-tile goes to the same registers
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(shared.empty + ring.stage)
+        cute.arch.mbarrier_arrive(shared.empty + ring.stage)  # every lane has read codes from it
         ring = advance(ring, STAGES)
     return acc
 
 
 def write_strip(
-    acc: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor, work: Work, epilogue: Epilogue
-) -> None:
+    acc: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor, corner: tuple[Int32, Int32],
+    epilogue: Epilogue,
+) -> None:  # fmt: skip
     """The packing gives a thread two neighbouring rows of W, so it stores two columns at once."""
     lane, (rows, columns, _) = cute.arch.lane_idx(), mD.shape
-    pair = (work.tile_n * TILE_N + 16 * cute.arch.warp_idx()) // 2 + lane // 4
+    pair, height = corner[1] // 2 + 8 * cute.arch.warp_idx() + lane // 4, 2 * cute.size(acc, [0])
     run = 2 if is_row_major(mD) else 1
-    sums = cute.make_tensor(acc.iterator, (2, 2, TILE_M // 8, acc.shape[3]))  # (m, n, m, weight)
-    for i in range(TILE_M // 4):
-        row = work.row + 8 * (i // 2) + 2 * (lane % 4) + i % 2
+    sums = cute.make_tensor(acc.iterator, (2, 2, height // 8, acc.shape[3]))  # (m, n, m, weight)
+    for i in range(height // 4):
+        row = corner[0] + 8 * (i // 2) + 2 * (lane % 4) + i % 2
         first, *up = (sums[i % 2, None, i // 2, j].load() for j in range(acc.shape[3]))
         cD = cute.local_tile(cute.make_identity_tensor(mD.shape)[row, None, 0], (2,), (pair,))
         result = epilogue(first, gather(mC, cD))
@@ -239,7 +240,7 @@ def kernel(
         prefetch_descriptors(x)
     work = find_work(tiles, *x.tma_tensor.shape[:2], split)  # type: ignore[call-arg]
     shared = allocate(x, len(weights))
-    cluster.init_barriers(shared)
+    cluster.init_barriers(shared, lanes=32)
 
     if warp_idx >= MMA_WARPS:
         if cutlass.const_expr(TALL):
@@ -256,7 +257,7 @@ def kernel(
         owner = warp_idx % split
         if owner == rank:
             cluster.add_sums(acc, shared, split)
-            write_strip(acc, mC, mD, work, epilogue)
+            write_strip(acc, mC, mD, (work.row, work.tile_n * TILE_N), epilogue)
         else:
             cluster.send_sums(acc, shared, owner, split)
 

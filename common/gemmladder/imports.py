@@ -27,13 +27,14 @@ class File(NamedTuple):
 def imported_by(text: str, folder: Path | None = None) -> tuple[File, ...]:
     """What `text` imports, directly or not. A file in `folder` wins over the library's."""
     found: dict[str, File] = {}
-    waiting = list(_names_in(text, KERNELS))
+    waiting = [(name, folder) for name in _names_in(text, KERNELS)]
     while waiting:
-        name = waiting.pop()
-        if name not in found and (file := _local(name, folder) or _installed(name)):
+        name, beside = waiting.pop()
+        if name not in found and (file := _local(name, beside) or _installed(name)):
             found[name] = file
             package = name if file.path.stem == "__init__" else name.rpartition(".")[0]
-            waiting += _names_in(file.text, package or KERNELS)
+            beside = file.path.parent if file.local else folder
+            waiting += [(it, beside) for it in _names_in(file.text, package or KERNELS)]
     return tuple(sorted(found.values()))
 
 

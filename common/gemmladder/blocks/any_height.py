@@ -123,7 +123,7 @@ def make_descriptor(mX: cute.Tensor, lines: Int32) -> TensorMap:
         mX.element_type,
         global_dims=[mX.shape[mode] for mode in order],
         global_strides=[mX.stride[mode] // vector for mode in order[1:]],
-        box_dims=[LINE, lines, 1],
+        box_dims=[LINE_BYTES // 16 * vector, lines, 1],
         swizzle=tensor_map.TensorMapSwizzle.s128b,
         l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
     )

@@ -116,9 +116,10 @@ def find_work(tile: Tile, shape: cute.Shape, k: Int32, split: Int32, slices: Int
 
 
 @cute.jit
-def init_barriers(shared: Shared) -> None:
+def init_barriers(shared: Shared, lanes: cutlass.Constexpr[int] = 1) -> None:
+    """So many `lanes` of each consumer warp say that a stage has been read."""
     if cute.arch.thread_idx()[0] == 0:
-        init_stages(shared.full, shared.empty, shared.tile.stages, 1, shared.tile.warps)
+        init_stages(shared.full, shared.empty, shared.tile.stages, 1, lanes * shared.tile.warps)
         for warp_idx in cutlass.range_constexpr(shared.tile.warps):
             cute.arch.mbarrier_init(shared.inbox_full + warp_idx, 1)
         cute.arch.mbarrier_init_fence()
