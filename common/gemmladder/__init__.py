@@ -14,6 +14,7 @@ from gemmladder.pytorch.fp8_layers import Fp8Linear
 from gemmladder.pytorch.layers import Linear
 from gemmladder.pytorch.pretrained import from_pretrained
 from gemmladder.pytorch.registration import register_experts as _register_experts
+from gemmladder.runtime.tuning import tune
 from gemmladder.torch_state.usage import usage
 from gemmladder.weights.four_bit import pack_4bit
 
@@ -44,6 +45,7 @@ __all__ = [
     "scaled_gemm",
     "to_fp8",
     "to_int4",
+    "tune",
     "usage",
 ]
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from gemmladder.harness import timing
+from gemmladder.runtime import timing
 
 
 @pytest.mark.parametrize("rounds", [1, 8, 24])
@@ -28,7 +28,7 @@ def test_equal_kernels_tie_though_a_burst_gains_from_following_torch(monkeypatch
     ran = [None]
 
     class Graph:
-        def __init__(self, name, sets, method):
+        def __init__(self, name, sets, method, pool):
             self.name = name
 
         def burst(self):
@@ -38,5 +38,6 @@ def test_equal_kernels_tie_though_a_burst_gains_from_following_torch(monkeypatch
 
     monkeypatch.setattr(timing, "_Graph", Graph)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     us = timing.race({name: name for name in names}, [], timing.Method(8))
     assert us == dict.fromkeys(names, 100.0)

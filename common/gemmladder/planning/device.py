@@ -1,7 +1,7 @@
 """The facts about a GPU that planning and compiling need."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import ceil
 
 from gemmladder.errors import ArgumentError
@@ -16,6 +16,7 @@ class Device:
     # How many clusters of 1, 2, 3 and so on blocks get an SM for each block. A cluster must lie
     # within one group of SMs, and the groups differ from chip to chip.
     clusters: tuple[int, ...] = ()
+    name: str = field(default="", compare=False)  # no plan depends on it, but timings do
 
     @property
     def is_hopper(self) -> bool:

@@ -27,6 +27,13 @@ class Choice(NamedTuple):
     def source(self) -> Source:
         return catalog.source(self.lesson).with_constants({**self.tile, **self.settings})
 
+    @property
+    def label(self) -> str:
+        """What tells it from the other choices, on any chip. Those differ in the SMs it can use."""
+        constants = {**self.tile, **self.settings}
+        named = (f"{name}={value}" for name, value in constants.items() if name != "SMS")
+        return " ".join([self.lesson, *named, *["transposed"] * self.transposed])
+
     def __hash__(self) -> int:
         return hash((self.lesson, *self.tile.values(), *self.settings.values(), self.transposed))
 

@@ -19,16 +19,9 @@ _ESTIMATE = operator.attrgetter("microseconds")
 
 
 def plan(problem: Problem, device: Device, kernel: Kernel = None) -> Plan:
-    problem = problem.folded()
-    m, n, k, _ = problem.mnkl
-    if problem.product == "dense" and kernel is None and device.is_hopper:
-        problem = problem._replace(fewest_slices=slicing.fewest_slices(problem))
-    swapped = min(m, n) > 1 and problem.d.strides[0] < problem.d.strides[1]
-    if swapped:  # the kernels write rows, so a column-major result is computed as its transpose
-        problem = problem.transposed()
-
+    problem, swapped = _arranged(problem, device, kernel)
     choice = _choose(problem, device, kernel)
-    if k == 0:  # nothing to multiply, and no tile to load: only the epilogue is left
+    if problem.mnkl[2] == 0:  # nothing to multiply, and no tile to load: only the epilogue is left
         choice = catalog.source("01-naive")
     if isinstance(choice, Source):
         source, constants = choice, dict(choice.changes)
@@ -53,11 +46,36 @@ def plan(problem: Problem, device: Device, kernel: Kernel = None) -> Plan:
     )
 
 
+def candidates(problem: Problem, device: Device) -> list[Choice]:
+    """Every choice that is right for `problem`, from the one that `plan` takes to the slowest."""
+    arranged, _ = _arranged(problem, device, None)
+    return sorted(families.choices(arranged, device), key=_ESTIMATE)
+
+
+def variations(choice: Choice) -> list[Choice]:
+    """The same kernel and the same sums, with its tiles in another order. No estimate sees that."""
+    source = catalog.source(choice.lesson)
+    if "BAND" not in source.lesson.run_time:
+        return []
+    bands = source.constants["BAND"] // 2, source.constants["BAND"] * 2
+    return [choice._replace(settings={**choice.settings, "BAND": band}) for band in bands]
+
+
 def runnable(device: Device, dtype: str) -> list[str]:
     """The lessons of `gemm()` that run on this device with this input type."""
     lessons = {name: catalog.source(name).lesson for name in catalog.dense()}
     fitting = (name for name, it in lessons.items() if it.targets.includes(device.arch))
     return [name for name in fitting if dtype in lessons[name].dtypes]
+
+
+def _arranged(problem: Problem, device: Device, kernel: Kernel) -> tuple[Problem, bool]:
+    """The problem as the families are to see it, and whether that is its transpose."""
+    problem = problem.folded()
+    if problem.product == "dense" and kernel is None and device.is_hopper:
+        problem = problem._replace(fewest_slices=slicing.fewest_slices(problem))
+    # The kernels write rows, so a column-major result is computed as its transpose.
+    swapped = min(problem.d.shape[:2]) > 1 and problem.d.strides[0] < problem.d.strides[1]
+    return problem.transposed() if swapped else problem, swapped
 
 
 def _choose(problem: Problem, device: Device, kernel: Kernel) -> Choice | Source:

@@ -9,9 +9,10 @@ from torch import Tensor
 from gemmladder.errors import ArgumentError
 from gemmladder.planning.device import Device
 from gemmladder.planning.plan import Plan
+from gemmladder.planning.problem import Problem
 from gemmladder.products import arguments
 from gemmladder.products.record import Product, Substitute, Tensors
-from gemmladder.runtime import dispatch, gpu
+from gemmladder.runtime import dispatch, gpu, tuning, winners
 from gemmladder.runtime.dispatch import Prepared
 from gemmladder.torch_state import private
 
@@ -84,13 +85,31 @@ def prepare(
     inputs = {i: name for name, i in product.operands.items() if name in problem.operands}
     count = max(len(tensors), max(inputs) + 1)  # a substitute may add operands of its own
     names = [*(inputs.get(i, "") for i in range(count)), *problem.results]
-    return Prepared(problem, product.plan(options, problem, _device(index)), index, results, names)
+    if options.kernel is None and tuning.is_due(problem, _device(index)):
+        tuning.measure(problem, _device(index), operands_of(product, problem, tensors, results))
+    return Prepared(problem, plan(product, options, problem, _device(index)), index, results, names)
+
+
+def plan(product: Product, options: Any, problem: Problem, device: Device) -> Plan:
+    """With the kernel that the caller has named, or that won in `tune()`, or else the planner's."""
+    if options.kernel is None and (winner := winners.choice_for(problem, device)):
+        options = options._replace(kernel=winner)
+    return product.plan(options, problem, device)
+
+
+def operands_of(
+    product: Product, problem: Problem, tensors: Tensors, results: Sequence[Tensor]
+) -> dict[str, Tensor]:
+    """A call's tensors, by their names in its problem."""
+    named = {name: tensors[i] for name, i in product.operands.items() if i < len(tensors)}
+    named.update(zip(problem.results, results, strict=False))
+    return {name: x for name, x in named.items() if name in problem.operands}
 
 
 def explain(product: Product, options: Any, tensors: Tensors, outs: Sequence[Tensor] = ()) -> Plan:
     """What `launch` would do. Compiles nothing."""
     arguments.check_memory(**(named := product.named(tensors, outs)))
-    return product.plan(options, product.problem(options, tensors, outs), device_of(**named))
+    return plan(product, options, product.problem(options, tensors, outs), device_of(**named))
 
 
 def device_of(**tensors: Tensor | None) -> Device:

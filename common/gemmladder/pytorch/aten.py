@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from gemmladder.errors import ArgumentError, GemmladderError
-from gemmladder.products import launching
+from gemmladder.products import dense, launching
 from gemmladder.products.arguments import dtype_name, is_lazy
-from gemmladder.products.dense import GEMM, PLAIN, Options
+from gemmladder.products.dense import PLAIN, Options
+from gemmladder.pytorch import rivalry
 from gemmladder.runtime import gpu
 from gemmladder.torch_state.modes import FLOATS, allowed_precision
 from gemmladder.torch_state.private import has_names, tf32_guard
 
+GEMM = rivalry.contested(dense.GEMM)
 _Formula = tuple[float, float, str | None]  # alpha, beta and the activation
 _NO_FORMULA: _Formula = 1.0, 1.0, None
 INVALID = "the arguments are invalid, overlap or are too large"

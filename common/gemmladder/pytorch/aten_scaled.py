@@ -12,12 +12,13 @@ from torch.nn.functional import ScalingType
 from gemmladder.planning.placement import round_up
 from gemmladder.planning.quantization import count_blocks
 from gemmladder.products import launching, scaled
-from gemmladder.pytorch import aten
+from gemmladder.pytorch import aten, rivalry
 from gemmladder.pytorch.aten import INVALID, Unserved
 from gemmladder.runtime import gpu
 from gemmladder.torch_state.modes import FLOATS
 from gemmladder.torch_state.private import has_names
 
+_SCALED = rivalry.contested(scaled.SCALED)
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 _PAIRS = ((_E4M3, _E4M3), (_E4M3, _E5M2), (_E5M2, _E4M3))
 _RECIPES: dict[tuple[int, ...], str] = {
@@ -50,7 +51,7 @@ def _scaled_mm(
     if out is not None and not out.numel():
         out.resize_(len(a), b.shape[1])
     options, outs = scaled.Options(None, dtype, use_fast_accum), () if out is None else (out,)
-    return launching.launch(scaled.SCALED, options, (a, b, scale_a, scale_b, bias), outs)[0]
+    return launching.launch(_SCALED, options, (a, b, scale_a, scale_b, bias), outs)[0]
 
 
 def _scaled_mm_v2(

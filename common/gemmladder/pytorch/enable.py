@@ -6,6 +6,7 @@ above that level, so they stay torch's.
 """
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from gemmladder.products.arguments import check_flag
-from gemmladder.pytorch import aten, aten_grouped, aten_scaled
+from gemmladder.pytorch import aten, aten_grouped, aten_scaled, rivalry
 from gemmladder.torch_state import modes, private, usage
 
 BACKEND = "CUDA"
@@ -125,6 +126,9 @@ def _kernel(overload: str, ours: Callable[..., Tensor]) -> Callable[..., Any]:
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         try:
             result = ours(modes.batch_invariant, *args, **kwargs)
+        except rivalry.Undecided as undecided:
+            undecided.race(functools.partial(stock.call_boxed, keys), args, kwargs)
+            return kernel(keys, *args, **kwargs)
         except aten.REFUSALS as refusal:
             usage.left_to_torch(name, aten.reason_of(refusal))
         else:

@@ -1,8 +1,8 @@
-"""Keeps compiled kernels, in memory and on disk.
+"""Keeps compiled kernels, in memory and on disk, and the timings of `tune()`.
 
-An entry on disk is an object file followed by a SHA-256 of its name and contents. It is written
-under another name and renamed, so a reader sees a whole entry or none, and a damaged one is
-compiled again. Entries are code that this process runs, so only the user's own files are read.
+An entry on disk is its contents followed by a SHA-256 of its name and those. It is written under
+another name and renamed, so a reader sees a whole entry or none, and a damaged one is made again.
+Kernels are code that this process runs, so only the user's own files are read.
 """
 
 import hashlib
@@ -70,13 +70,45 @@ def folder() -> Path:
         raise FileNotFoundError("this user has no home folder") from error
 
 
+def has_timings() -> bool:
+    try:
+        return _subfolder("tuned").is_dir()
+    except OSError:
+        return False
+
+
+def read_timings(name: str) -> bytes | None:
+    try:
+        return _read(_subfolder("tuned") / name)
+    except OSError:
+        return None
+
+
+def write_timings(name: str, content: bytes) -> None:
+    path = _made(_subfolder("tuned")) / name
+    with _lock_of(path):
+        _write(path, content)
+
+
 def _entry(variant: Variant) -> Path:
-    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    private = folder() / f"kernels-{os.getuid()}"
+    return _made(_subfolder("kernels")) / f"{variant.key}.o"
+
+
+def _subfolder(kind: str) -> Path:
+    return folder() / f"{kind}-{os.getuid()}"
+
+
+def _made(private: Path) -> Path:
+    private.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     private.mkdir(mode=0o700, exist_ok=True)
     if not _is_own(private.lstat(), stat.S_IFDIR):
         raise PermissionError(f"other users can write to {private}")
-    return private / f"{variant.key}.o"
+    return private
+
+
+def _lock_of(path: Path) -> FileLock:
+    """The system frees a killed writer's."""
+    return FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS, mode=0o600)
 
 
 def _is_own(status: os.stat_result, kind: int) -> bool:
@@ -89,15 +121,14 @@ def _fetch(variant: Variant) -> bytes:
     path = _entry(variant)
     if code := _read(path):
         return code
-    # One process compiles and the others wait. The system frees a killed writer's lock.
-    with FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS, mode=0o600):
+    with _lock_of(path):  # one process compiles and the others wait
         if not (code := _read(path)):
             _write(path, code := _compile(variant))
     return code
 
 
 def _read(path: Path) -> bytes | None:
-    """The object file in an entry, unless that is missing, damaged or not this user's."""
+    """The contents of an entry, unless it is missing, damaged or not this user's."""
     try:
         with path.open("rb") as file:
             entry = file.read() if _is_own(os.fstat(file.fileno()), stat.S_IFREG) else b""

@@ -10,6 +10,7 @@ from torch import Tensor
 from gemmladder.planning import planner
 from gemmladder.planning.plan import Plan
 from gemmladder.planning.problem import Problem
+from gemmladder.runtime import gpu
 from gemmladder.runtime.execution import Execution
 from gemmladder.runtime.overlap import OverlapCheck
 
@@ -45,10 +46,23 @@ class Prepared:
 prepared: dict[Hashable, Any] = {}
 """Each is `Prepared`, or else the function that a product runs in the place of one plan."""
 
+tuning = 0
+"""The blocks of `tune()` that are open, in any thread."""
+
 _lock = threading.Lock()
 
 
+def forget(more_tuning: int = 0) -> None:
+    """Have every kind of call prepared again, as a block of `tune()` opens or closes."""
+    global tuning
+    with _lock:
+        tuning += more_tuning
+        prepared.clear()
+
+
 def remember(key: Hashable, call: Any) -> None:
+    if tuning and gpu.is_capturing():
+        return  # it could not be tuned, so the next call must try again
     with _lock:
         while len(prepared) >= MAX_PREPARED:
             del prepared[next(iter(prepared))]  # the oldest

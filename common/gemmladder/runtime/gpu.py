@@ -35,7 +35,7 @@ def describe(index: int) -> Device:
         )
     bytes_per_us = 2 * gpu.memory_clock_rate * gpu.memory_bus_width / 8 / 1000  # from kHz and bits
     clusters = _count_clusters(index, shared_memory_limit(arch)) if arch == "sm_90a" else ()
-    return Device(arch, gpu.multi_processor_count, bytes_per_us, clusters)
+    return Device(arch, gpu.multi_processor_count, bytes_per_us, clusters, gpu.name)
 
 
 @functools.cache
@@ -48,6 +48,11 @@ def why_torch_is_preferred(device: torch.device, needs_lead: bool = True) -> str
     if needs_lead and arch not in _AHEAD_ON:
         return f"cuBLAS is likely faster on {arch.removesuffix('a')}"
     return None
+
+
+def is_capturing() -> bool:
+    """Whether the current stream's work goes into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class _Thread(threading.local):

@@ -24,7 +24,7 @@ def store_all(variants: Iterable[Variant]) -> list[str]:
     """
     missing = list({it.key: it for it in variants if not cache.is_stored(it)}.values())
     workers = min(len(os.sched_getaffinity(0)), len(missing) // _KERNELS_PER_WORKER, _MOST_WORKERS)
-    if workers <= 1:
+    if workers <= 1 or multiprocessing.current_process().daemon:  # which may have no children
         return [line for variant in track(missing, "Compiling") if (line := _store(variant))]
     spawn = multiprocessing.get_context("spawn")  # a fork would inherit this process's CUDA state
     pool = ProcessPoolExecutor(workers, spawn, initializer=_start_worker)

@@ -15,10 +15,14 @@ from gemmladder.course.bench.report import Row, plan_fields
 from gemmladder.course.bench.shapes import Shape
 from gemmladder.harness import console, precompile, timing, trial
 from gemmladder.harness.cases import Case, Operands, plain
+from gemmladder.planning import planner
 from gemmladder.planning.device import Device
+from gemmladder.planning.planner import Kernel
+from gemmladder.runtime import tuning, winners
 
 CONTENDERS = {
     "gemm": "gemmladder.gemm(), or the function for the group's product",
+    "tuned": "gemm() after tune(). Beside it, gemm is held to the planner's own choice",
     "cublas": "torch's own call for the product, such as torch.mm, with TF32 as ours",
     "no_pdl": "the same kernel as gemm(), with dependent launch off",
     "padded": "cuBLAS on operands padded to 16 bytes, ending in a contiguous result",
@@ -26,24 +30,31 @@ CONTENDERS = {
 }
 
 
-def compile_ahead(shapes: Sequence[Shape], gpu: Device) -> None:
-    products: list[tuple[Case, Source | None]] = [(shape.case, None) for shape in shapes]
+def compile_ahead(shapes: Sequence[Shape], gpu: Device, tuned: bool = False) -> None:
+    products: list[tuple[Case, Kernel]] = [(shape.case, None) for shape in shapes]
     for shape in shapes:
         with contextlib.suppress(Exception):  # `measure` reports it
-            products.append((shape.case, _waiting_kernel(shape, gpu)))
+            problem = plain(shape.case, "meta").problem
+            choices = tuning.shortlist(problem, gpu) if tuned and _can_be_tuned(shape) else []
+            others = winners.choice_for(problem, gpu), _waiting_kernel(shape, gpu)
+            products += [(shape.case, it) for it in (*choices, *others) if it]
     precompile.precompile(products, gpu)
 
 
-def measure(shape: Shape, gpu: Device, method: timing.Method, with_quack: bool) -> Row:
+def measure(
+    shape: Shape, gpu: Device, method: timing.Method, with_quack: bool, tuned: bool = False
+) -> Row:
     """The figures of one shape, or its "error": one failure does not end the run."""
     case = shape.case
     row: Row = {"group": shape.group, "name": str(case), "case": asdict(case)}
     try:
-        row["plan"] = plan_fields(plain(case, "meta").plan(gpu))
+        tuned, blank = tuned and _can_be_tuned(shape), plain(case, "meta")
+        winner = None if tuned else winners.choice_for(blank.problem, gpu)
+        row["plan"] = plan_fields(blank.plan(gpu, winner))
         if shape.on_host:
             row["us"] = _time_on_host(case, method)
         else:
-            row |= _time_on_gpu(shape, gpu, method, with_quack)
+            row |= _time_on_gpu(shape, gpu, method, with_quack, tuned)
             row["tflops"] = trial.tflops(case, row["us"]["gemm"])
             row["tb_per_s"] = trial.terabytes_per_s(case, row["us"]["gemm"])
     except Exception as error:
@@ -69,6 +80,10 @@ def means(rows: Sequence[Row]) -> dict[str, dict[str, float]]:
     }
 
 
+def _can_be_tuned(shape: Shape) -> bool:
+    return shape.case.product == "dense" and not shape.on_host
+
+
 def _waiting_kernel(shape: Shape, gpu: Device) -> Source | None:
     """Dependent launch matters where kernels are short, so decode is also timed without it."""
     if shape.group != "decode":
@@ -84,11 +99,21 @@ def _time_on_host(case: Case, method: timing.Method) -> dict[str, float]:
     )
 
 
-def _time_on_gpu(shape: Shape, gpu: Device, method: timing.Method, with_quack: bool) -> Row:
+def _time_on_gpu(
+    shape: Shape, gpu: Device, method: timing.Method, with_quack: bool, tuned: bool
+) -> Row:
     case, sets = shape.case, timing.input_sets(shape.case)
     fields: Row = {}
 
     entrants: dict[str, Contender] = {"gemm": contenders.gemm}
+    if tuned:
+        with gemmladder.tune():
+            contenders.gemm(sets[0])
+        planned = planner.candidates(sets[0].problem, gpu)[0]
+        winner = winners.choice_for(sets[0].problem, gpu) or planned
+        fields["tuned_plan"] = plan_fields(sets[0].plan(gpu, winner))
+        if winner != planned:  # or else one kernel would be timed twice
+            entrants = {"gemm": lambda operands: operands.run(planned), "tuned": contenders.gemm}
     if waiting := _waiting_kernel(shape, gpu):
         entrants["no_pdl"] = lambda operands: operands.run(waiting)
         fields["no_pdl_plan"] = plan_fields(sets[0].plan(gpu, waiting))
@@ -102,12 +127,14 @@ def _time_on_gpu(shape: Shape, gpu: Device, method: timing.Method, with_quack: b
     entrants |= sets[0].rivals()
 
     quack = entrants.pop("quack", contenders.quack if contenders.quack_takes(case) else None)
+    us = None
     if with_quack and quack:
         try:
-            return fields | {"us": _race_with_quack(entrants, quack, sets, method)}
+            us = _race_with_quack(entrants, quack, sets, method)
         except Exception as error:
             fields["quack_error"] = console.one_line(error)
-    return fields | {"us": timing.race(entrants, sets, method)}
+    us = us or timing.race(entrants, sets, method)
+    return fields | {"us": {"tuned": us["gemm"]} | us if tuned else us}
 
 
 def _race_with_quack(

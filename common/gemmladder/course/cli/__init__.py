@@ -2,7 +2,7 @@
 
 import typer
 
-from gemmladder.course.cli import bench, exercise, inspect, ladder, precompile, show
+from gemmladder.course.cli import bench, exercise, inspect, ladder, precompile, show, tune
 from gemmladder.harness import console
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -11,6 +11,7 @@ app.command()(bench.bench)
 app.command()(inspect.inspect)
 app.command()(precompile.precompile)
 app.command()(show.show)
+app.command()(tune.tune)
 app.add_typer(exercise.app, name="exercise")
 
 

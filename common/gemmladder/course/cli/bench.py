@@ -45,6 +45,9 @@ def bench(
     ] = None,
     seed: Annotated[int, typer.Option(help="Another seed draws other products.")] = 0,
     burst_ms: Annotated[int, typer.Option(min=1, help="The length of a burst.")] = 50,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Tune gemm()'s products, and time them both ways.")
+    ] = False,
 ) -> None:
     """Check and time gemm() against cuBLAS and its other peers."""
     chosen = shapes.select(_shapes(shapes_path, drawn, seed, bool(groups)), groups)
@@ -56,10 +59,10 @@ def bench(
     gpu = trial.current_gpu()
     with_quack = quack and contenders.quack_is_installed()
 
-    suite.compile_ahead(chosen, gpu)
+    suite.compile_ahead(chosen, gpu, tune)
     trial.prepare_gpu()
     for shape in track(chosen, "Checking and timing"):
-        report.add(suite.measure(shape, gpu, method, with_quack))
+        report.add(suite.measure(shape, gpu, method, with_quack, tune))
     report.update(means=suite.means(report.rows))
 
     print(f"{report.machine['gpu']}: the median of {rounds} rounds of {method.burst_ms:g} ms")
