@@ -64,6 +64,11 @@ def emulate_gpu(monkeypatch):
     return launched
 
 
+def plans():
+    """Those of the calls that have been prepared, in order."""
+    return [it.plan for it in dispatch.prepared.values() if isinstance(it, dispatch.Prepared)]
+
+
 def _take_cpu_for_gpu(monkeypatch):
     afresh = functools.cache(gpu.why_torch_is_preferred.__wrapped__)
     monkeypatch.setattr(gpu, "describe", lambda index: device.H100)

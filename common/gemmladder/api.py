@@ -145,6 +145,6 @@ def _into(out: Tensor, options: Options, a: Tensor, b: Tensor, c: Tensor | None)
         )
     if not direct:
         return out.copy_(dense.matmul(options, a, b, c))
-    launching.launch(GEMM, options, (a, b, c), (out,))
+    dense.launch(options, a, b, c, out)
     torch.autograd.graph.increment_version(out)  # so that autograd notices the overwrite
     return out

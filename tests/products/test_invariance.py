@@ -29,7 +29,7 @@ def test_it_reaches_the_product_and_both_gradients(route, monkeypatch):
     stand_ins.emulate_gpu(monkeypatch)
     x, w = (integers(n, 40, dtype=torch.float32, device="cpu").requires_grad_() for n in (24, 32))
     ROUTES[route](x, w).sum().backward()
-    problems = [call.plan.problem for call in dispatch.prepared.values()]
+    problems = [plan.problem for plan in stand_ins.plans()]
     assert [(it.batch_invariant, it.precision) for it in problems] == [(True, None)] * 3
 
 
@@ -78,7 +78,7 @@ def test_enable_keeps_it_for_any_layer_and_a_slice_of_tokens(device, mode, kind,
     with enable(), enable(batch_invariant=True), mode():
         whole = layer(hidden[:, -1:])
         assert torch.equal(whole[:1], layer(hidden[:1, -1:]))
-    assert {call.plan.problem.batch_invariant for call in dispatch.prepared.values()} == {True}
+    assert {plan.problem.batch_invariant for plan in stand_ins.plans()} == {True}
     if mode is torch.enable_grad:
         assert (torch.autograd.grad(whole.sum(), layer.bias)[0] == 4).all()
 

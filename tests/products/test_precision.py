@@ -19,7 +19,6 @@ from gemmladder.planning import slicing
 from gemmladder.planning.device import H100, Device
 from gemmladder.planning.families import fp32, tf32
 from gemmladder.planning.family import Choice
-from gemmladder.runtime import dispatch
 from gemmladder.runtime.variant import Variant
 
 A100 = Device("sm_80", sms=108, bytes_per_us=2.0e6)
@@ -29,7 +28,7 @@ A100 = Device("sm_80", sms=108, bytes_per_us=2.0e6)
 def precisions(monkeypatch):
     """The precision of each kind of product that has run so far, on an emulated H100."""
     stand_ins.emulate_gpu(monkeypatch)
-    return lambda: [call.plan.problem.precision for call in dispatch.prepared.values()]
+    return lambda: [plan.problem.precision for plan in stand_ins.plans()]
 
 
 def matrix(*shape):

@@ -12,6 +12,7 @@ import pytest
 import stand_ins
 import torch
 from on_gpu import capture, integers
+from stand_ins import plans
 from torch import nn
 from torch.nn import functional
 from torch.utils import checkpoint
@@ -64,10 +65,6 @@ def assert_as_torch(call):
     theirs = outcome(call)
     with enable():
         assert outcome(call) == theirs
-
-
-def plans():
-    return [call.plan for call in dispatch.prepared.values()]
 
 
 # fmt: off
@@ -137,8 +134,10 @@ WIDENED = {
 class TestSemantics:
     @pytest.mark.parametrize("call", SERVED)
     def test_what_is_served(self, where, call):
-        assert_as_torch(lambda: SERVED[call](*maker(where)))
-        assert usage().served.total() == 1 and not usage().left
+        t, w = maker(where)
+        assert_as_torch(lambda: SERVED[call](t, w))
+        assert_as_torch(lambda: SERVED[call](lambda *s, **k: 2 * t(*s, **k), w))  # a replay
+        assert usage().served.total() == 2 and not usage().left
 
     @pytest.mark.parametrize("call", LEFT)
     def test_what_is_left_to_torch(self, where, call):

@@ -20,7 +20,6 @@ from torch.utils.checkpoint import checkpoint
 from gemmladder import ArgumentError, Linear, convert, gemm, linear
 from gemmladder.activations import ACTIVATIONS
 from gemmladder.harness.check import check
-from gemmladder.runtime import dispatch
 
 OP = torch.ops.gemmladder.gemm.default
 M, N, K = 48, 72, 40  # most tests keep to one size, and so to a few compiled kernels
@@ -249,7 +248,7 @@ class TestGradients:
         x, weight, bias = layer_inputs("cpu", 2, 24, gradients=True)
         gradients = with_gradients(function, (x, weight, bias))[1:]
         assert len(launched) == 3
-        assert all(call.plan.copies == () for call in dispatch.prepared.values())
+        assert all(plan.copies == () for plan in stand_ins.plans())
         assert all(gradient.is_contiguous() for gradient in gradients)
 
         result = function(x, weight, bias)

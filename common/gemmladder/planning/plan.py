@@ -1,7 +1,7 @@
 """What `gemm()` will do for one set of arguments."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from gemmladder.catalog import Constant, Constants, Source
 from gemmladder.planning.device import Device
@@ -19,6 +19,8 @@ class Plan:
     problem: Problem  # as the kernel sees it
     swapped: bool  # whether that is the transposed product, in which a and b trade places
     placed: Mapping[str, Placement]  # the problem's operands, and any "workspace"
+    # Plans the same product with far less scratch memory, for when the GPU has no room.
+    fallback: Callable[[], "Plan"] | None = field(default=None, compare=False)
 
     @property
     def kernel(self) -> str:

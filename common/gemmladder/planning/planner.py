@@ -1,5 +1,6 @@
 """Chooses a lesson and its constants: a pure function of the problem and the device."""
 
+import functools
 import operator
 
 from gemmladder import catalog
@@ -19,7 +20,7 @@ _ESTIMATE = operator.attrgetter("microseconds")
 
 
 def plan(problem: Problem, device: Device, kernel: Kernel = None) -> Plan:
-    problem, swapped = _arranged(problem, device, kernel)
+    asked, (problem, swapped) = problem, _arranged(problem, device, kernel)
     choice = _choose(problem, device, kernel)
     if problem.mnkl[2] == 0:  # nothing to multiply, and no tile to load: only the epilogue is left
         choice = catalog.source("01-naive")
@@ -41,9 +42,11 @@ def plan(problem: Problem, device: Device, kernel: Kernel = None) -> Plan:
         placed["workspace"] = workspace(problem, constants["SLICES"], placed["d"].layout)
     if "DYNAMIC" in constants:
         placed["counter"] = COUNTER
-    return Plan(
-        compiled, {name: constants[name] for name in run_time}, device, problem, swapped, placed
-    )
+    fallback = None
+    if compiled.lesson.access.planes and not isinstance(kernel, str | Source):
+        fallback = functools.partial(plan, asked._replace(precision="ieee"), device)
+    settings = {name: constants[name] for name in run_time}
+    return Plan(compiled, settings, device, problem, swapped, placed, fallback)
 
 
 def candidates(problem: Problem, device: Device) -> list[Choice]:

@@ -73,7 +73,12 @@ class TransformedProduct(torch.autograd.Function):
         return None, None, None, *differentiate(ctx, grads)
 
 
-eagerly: Callable[..., Sequence[Tensor]] = EagerProduct.apply
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the Python in which older releases prepare for `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+eagerly: Callable[..., Sequence[Tensor]] = applier(EagerProduct)
 
 
 def transformed(*inputs: Any) -> Sequence[Tensor]:

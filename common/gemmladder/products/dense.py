@@ -1,6 +1,5 @@
 """The product of `gemm()` and `linear()`: act(alpha * a @ b + beta * c)."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from gemmladder.errors import ArgumentError
 from gemmladder.planning.planner import Kernel
 from gemmladder.planning.problem import Formula, Problem
 from gemmladder.planning.slicing import LONGEST_SUM
-from gemmladder.products import arguments, bridge, launching, problems, routing
+from gemmladder.products import arguments, bridge, launching, problems, replay, routing
 from gemmladder.products.arguments import Result
 from gemmladder.products.operators import register
 from gemmladder.products.record import Call, Gradient, Product, Substitute, Tensors
@@ -69,8 +68,26 @@ def _eagerly(options: Options, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor
     if private.is_any_autocast_enabled():
         a, b, c = modes.autocast(a, b, c)
     if modes.needs_gradient(a, b, c):
+        if options.as_linear and options.activation is None:
+            return _apply_linear(options, a, b, c)
         return bridge.eagerly(_for_training(options), options, a, b, c)[0]
-    return launching.launch(GEMM, options, (a, b, c))[0]
+    return launch(options, a, b, c)
+
+
+def launch(
+    options: Options, a: Tensor, b: Tensor, c: Tensor | None, out: Tensor | None = None
+) -> Tensor:
+    """Other scalars may change with every call, so they are not replayed."""
+    return (_replay if options.alpha == options.beta == 1 else _launch)(options, a, b, c, out)
+
+
+def _launch(
+    options: Options, a: Tensor, b: Tensor, c: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    return launching.launch(GEMM, options, (a, b, c), () if out is None else (out,))[0]
+
+
+_replay = replay.replayed(_launch)
 
 
 def _for_training(options: Options) -> Product:
@@ -212,20 +229,18 @@ def _backward(call: Call, grads: Tensors, a: Tensor, b: Tensor, c: Any, inner: A
 def factor_gradients(call: Call, asked: Options, grad: Tensor, a: Tensor, b: Tensor) -> Tensors:
     """Those of a call's first two tensors, from that of alpha * a @ b."""
     wants_a, wants_b, layouts = call.wanted[0], call.wanted[1], call.layouts
-    a_shape, _, dtype = layouts[0]
+    dtype = layouts[0][2]
     if grad.dtype != dtype and (wants_a or wants_b):
         grad = grad.to(dtype)
-    options = Options(
-        asked.alpha, 1.0, None, None, asked.kernel, asked.precision, asked.batch_invariant
-    )
-    if not asked.as_linear:
-        of_a = _factor_gradient(options, grad, b.mT, layouts[0], grad) if wants_a else None
-        return of_a, _factor_gradient(options, a.mT, grad, layouts[1], grad) if wants_b else None
-    if len(a_shape) != 2:
-        grad = grad.reshape(math.prod(a_shape[:-1]), grad.shape[-1])
-    of_a = matmul(options, grad, b) if wants_a else None
-    of_b = matmul(options, grad.t(), as_rows(a)) if wants_b else None
-    return of_a if of_a is None or len(a_shape) == 2 else of_a.view(a_shape), of_b
+    if asked.as_linear:
+        return _linear_gradients(asked, grad, a if wants_b else None, b if wants_a else None)
+    options = _bare(asked)
+    of_a = _factor_gradient(options, grad, b.mT, layouts[0], grad) if wants_a else None
+    return of_a, _factor_gradient(options, a.mT, grad, layouts[1], grad) if wants_b else None
+
+
+def _bare(it: Options) -> Options:
+    return Options(it.alpha, 1.0, None, None, it.kernel, it.precision, it.batch_invariant)
 
 
 def _factor_gradient(
@@ -257,6 +272,54 @@ def addend_gradient(grad: Tensor, beta: float, layout: Any) -> Tensor:
     grad = grad.reshape(shape)
     return (grad if beta == 1 else grad.to(wide) * beta).to(dtype)
 
+
+def _of_input(options: Options, grad: Tensor, weight: Tensor) -> Tensor:
+    return matmul(_bare(options), as_rows(grad), weight).view(*grad.shape[:-1], weight.shape[1])
+
+
+def _of_weight(options: Options, grad: Tensor, x: Tensor) -> Tensor:
+    return matmul(_bare(options), as_rows(grad).t(), as_rows(x))
+
+
+_WATCHED = _of_input, _of_weight
+_UNWATCHED = replay.replayed(_of_input), replay.replayed(_of_weight)
+
+
+def _linear_gradients(
+    options: Options, grad: Tensor, x: Tensor | None, weight: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Each of the two is given if the other's gradient is wanted."""
+    unwatched = modes.is_eager(grad, x, weight) and not torch.is_grad_enabled()
+    of_input, of_weight = _UNWATCHED if unwatched else _WATCHED
+    return (
+        None if weight is None else of_input(options, grad, weight),
+        None if x is None else of_weight(options, grad, x),
+    )
+
+
+class EagerLinear(torch.autograd.Function):
+    """What the bridge does for a layer with no activation, in half of the host's time."""
+
+    @staticmethod
+    def forward(ctx: Any, options: Options, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        _, of_x, of_weight, of_bias = ctx.needs_input_grad
+        ctx.kept = options, bias.dtype if of_bias else None
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
+        return _replay(options, x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        (options, dtype), (x, weight) = ctx.kept, ctx.saved_tensors
+        of_x, of_weight = _linear_gradients(options, grad, x, weight)
+        # Autograd sums a gradient down to its tensor's shape, but in the gradient's type.
+        of_bias = dtype and (grad if dtype is grad.dtype else as_rows(grad).sum(0, dtype=dtype))
+        return None, of_x, of_weight, of_bias
+
+
+_apply_linear = bridge.applier(EagerLinear)
 
 GEMM = register(
     Product(

@@ -1,6 +1,7 @@
 """From tensors to a launch: one key to find what was prepared, and one foreign call."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from gemmladder.products.record import Product, Substitute, Tensors
 from gemmladder.runtime import dispatch, gpu, tuning, winners
 from gemmladder.runtime.dispatch import Prepared
 from gemmladder.torch_state import private
+
+observer: ContextVar[Callable[[Any], None] | None] = ContextVar("observer", default=None)
+"""Is told of each launch, for replay.py. It is told None of one that cannot be repeated alone."""
 
 
 def launch(
@@ -50,7 +54,10 @@ def launch(
             raise ArgumentError(f"{product.name} takes ordinary tensors, which have memory")
         call = product.substitute and product.substitute(options, blank, *tensors)
         dispatch.remember(key, call := call or prepare(product, options, tensors, blank))
+    observe = observer.get()
     if not isinstance(call, Prepared):
+        if observe:
+            observe(None)
         substitute: Substitute = call
         return substitute(options, tensors, outs)
 
@@ -65,14 +72,9 @@ def launch(
         call.check_overlap(addresses)
     if call.execution:
         stream = private.current_stream(call.gpu)
-        try:
-            call.execution.run(addresses, results, alpha, beta, stream, constants)
-            return results
-        except torch.OutOfMemoryError:
-            if options.kernel or "planes_a" not in call.plan.placed:
-                raise
-        # Out here, the error no longer holds on to what had been allocated before it.
-        call.by_ffma.run(addresses, results, alpha, beta, stream, constants)
+        call.execution.run(addresses, results, alpha, beta, stream, constants)
+        if observe:
+            observe(None if constants or len(results) > 1 else (call, addresses, alpha, beta))
     return results
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gemmladder.errors import ArgumentError, GemmladderError
-from gemmladder.products import dense, launching
+from gemmladder.products import dense, launching, replay
 from gemmladder.products.arguments import dtype_name, is_lazy
 from gemmladder.products.dense import PLAIN, Options
 from gemmladder.pytorch import rivalry
@@ -107,23 +107,8 @@ def _in_place(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda invariant, c, a, b, **scalars: operator(invariant, c, a, b, out=c, **scalars)
 
 
-def overloads(name: str, operator: Callable[..., Tensor], *more: str) -> dict[str, Any]:
-    return {name + suffix: operator for suffix in ("", ".out", *more)}
-
-
-OPERATORS: dict[str, Callable[..., Tensor]] = {
-    **overloads("mm", functools.partial(_mm, 2), ".dtype", ".dtype_out"),
-    **overloads("bmm", functools.partial(_mm, 3), ".dtype", ".dtype_out"),
-    **overloads("addmm", functools.partial(_addmm, 2), ".dtype", ".dtype_out"),
-    **overloads("baddbmm", functools.partial(_addmm, 3), ".dtype", ".dtype_out"),
-    **overloads("_addmm_activation", _addmm_activation),
-    **overloads("addmv", _addmv),
-    "addmm_": _in_place(functools.partial(_addmm, 2)),
-    "baddbmm_": _in_place(functools.partial(_addmm, 3)),
-    "addmv_": _in_place(_addmv),
-    "dot": _dot,
-    "vdot": _dot,  # they differ only for complex numbers
-}
+def overloads(name: str, operator: Callable[..., Tensor]) -> dict[str, Any]:
+    return {name: operator, f"{name}.out": operator}
 
 
 def _check(
@@ -159,3 +144,23 @@ def _formula(activation: str | None, alpha: Any = 1, beta: Any = 1) -> _Formula:
         if isinstance(scalar, complex) or not _SMALLEST_SCALAR <= abs(scalar) <= _LARGEST_SCALAR:
             raise Unserved("alpha is 0, or a scalar is out of range")
     return float(alpha), float(beta.real), activation
+
+
+def _forms(name: str, operator: Callable[..., Tensor], *more: str) -> dict[str, Any]:
+    """An operator's overloads. Any negated view has been written out before they are called."""
+    quick = replay.replayed(operator, has_names, _precision)
+    forms = {"": quick, ".out": quick, "_": _in_place(quick)}
+    return {name + suffix: forms.get(suffix, operator) for suffix in ("", *more)}
+
+
+_WIDENING = ".out", ".dtype", ".dtype_out"
+OPERATORS: dict[str, Callable[..., Tensor]] = {
+    **_forms("mm", functools.partial(_mm, 2), *_WIDENING),
+    **_forms("bmm", functools.partial(_mm, 3), *_WIDENING),
+    **_forms("addmm", functools.partial(_addmm, 2), "_", *_WIDENING),
+    **_forms("baddbmm", functools.partial(_addmm, 3), "_", *_WIDENING),
+    **_forms("_addmm_activation", _addmm_activation, ".out"),
+    **_forms("addmv", _addmv, "_", ".out"),
+    **_forms("dot", _dot),
+    **_forms("vdot", _dot),  # they differ only for complex numbers
+}

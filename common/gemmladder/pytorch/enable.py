@@ -97,7 +97,7 @@ def _replace_kernels() -> torch.library.Library:
         for overload, ours in _OPERATORS.items():
             if hasattr(torch.ops.aten, overload.partition(".")[0]):  # some are private
                 kernel = _kernel(overload, ours)
-                library.impl(overload, kernel, BACKEND, with_keyset=True, allow_override=True)
+                library.impl(overload, kernel, BACKEND, allow_override=True)
         if modes.batch_invariant:
             kernels = {key: _linear(key) for key in (BACKEND, f"Autograd{BACKEND}")}
             for key, kernel in kernels.items():
@@ -122,13 +122,14 @@ def _linear(key: str) -> Callable[..., Any]:
 
 def _kernel(overload: str, ours: Callable[..., Tensor]) -> Callable[..., Any]:
     name, stock = overload.partition(".")[0], torch.library.get_kernel(f"aten::{overload}", BACKEND)
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, BACKEND))  # no other is left by now
 
-    def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
         try:
             result = ours(modes.batch_invariant, *args, **kwargs)
         except rivalry.Undecided as undecided:
             undecided.race(functools.partial(stock.call_boxed, keys), args, kwargs)
-            return kernel(keys, *args, **kwargs)
+            return kernel(*args, **kwargs)
         except aten.REFUSALS as refusal:
             usage.left_to_torch(name, aten.reason_of(refusal))
         else:

@@ -7,14 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from gemmladder.planning import planner
 from gemmladder.planning.plan import Plan
 from gemmladder.planning.problem import Problem
 from gemmladder.runtime import gpu
 from gemmladder.runtime.execution import Execution
 from gemmladder.runtime.overlap import OverlapCheck
 
-MAX_PREPARED = 4096
+MAX_PREPARED = 8192
 
 
 class Prepared:
@@ -36,15 +35,9 @@ class Prepared:
     def check_overlap(self) -> OverlapCheck:
         return OverlapCheck(self._problem, self._names)
 
-    @functools.cached_property
-    def by_ffma(self) -> Execution:
-        """The same fp32 product, for when the GPU has no room for lesson 21's planes."""
-        problem = self._problem._replace(precision="ieee")
-        return Execution(planner.plan(problem, self.plan.device), self._names)
-
 
 prepared: dict[Hashable, Any] = {}
-"""Each is `Prepared`, or else the function that a product runs in the place of one plan."""
+"""Each is `Prepared`, a function that a product runs in its place, or a launch to replay."""
 
 tuning = 0
 """The blocks of `tune()` that are open, in any thread."""

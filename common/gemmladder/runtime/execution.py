@@ -54,7 +54,7 @@ class Execution:
 
     def __init__(self, plan: Plan, names: Sequence[str]) -> None:
         """`run` will be given an address for each of `names`, whether it is an operand or not."""
-        self.plan = plan
+        self.plan, self._names = plan, names
         self._launches = {name: Launch(step) for name, step in steps(plan).items()}
         self._product = self._launches["product"]
         placed, operands = sorted(plan.placed), plan.problem.operands
@@ -66,13 +66,21 @@ class Execution:
             for i, name in enumerate(placed)
             if plan.placed[name].copied
         ]
+        self._copied_back = [
+            (i, name) for i, name in enumerate(plan.problem.results) if plan.placed[name].copied
+        ]
+
+    @functools.cached_property
+    def _fallback(self) -> "Execution | None":
+        return self.plan.fallback and Execution(self.plan.fallback(), self._names)
 
     def run(
         self, addresses: Sequence[int], results: Sequence[Tensor],
         alpha: float, beta: float, stream: int, constants: Sequence[int] = (),
     ) -> None:  # fmt: skip
         """Launch on `stream` of the current device. `constants` replace the expression's."""
-        gpu.need_context()
+        if not gpu.thread.has_context:
+            gpu.need_context()
         product, table = self._product, self._product.table
         if constants:  # in a copy, since other threads share the table
             numbers = type(product.numbers).from_buffer_copy(product.numbers)
@@ -85,17 +93,23 @@ class Execution:
         # torch's allocator hands a freed block only to later work on the same stream, or keeps it
         # for the graph being captured, so the scratch may be dropped as soon as it is launched on.
         at, scratch = list(self._pick(addresses)), {}
-        for name, i, size, repack in self._scratch:
-            buffer = scratch[name] = private.allocate(size, (1,), torch.uint8)
-            given, at[i] = at[i], buffer.data_ptr()
-            if repack:
-                repack.function(repack.table, 1.0, 0.0, stream, given, at[i])
+        try:
+            for name, i, size, repack in self._scratch:
+                scratch[name] = private.allocate(size, (1,), torch.uint8)
+                given, at[i] = at[i], scratch[name].data_ptr()
+                if repack:
+                    repack.function(repack.table, 1.0, 0.0, stream, given, at[i])
+        except torch.OutOfMemoryError:
+            if not self._fallback:
+                raise
+            scratch.clear()
+            self._fallback.run(addresses, results, alpha, beta, stream, constants)
+            return
         product.function(table, alpha, beta, stream, *at)
-        for name, out in zip(self.plan.problem.results, results, strict=False):
-            if name in scratch:
-                result, copy = self.plan.problem.operands[name], self.plan.placed[name].matrix
-                padded = scratch[name].view(out.dtype).as_strided(result.shape, copy.strides)
-                out.detach().as_strided(result.shape, result.strides).copy_(padded)
+        for i, name in self._copied_back:
+            result, copy = self.plan.problem.operands[name], self.plan.placed[name].matrix
+            padded = scratch[name].view(results[i].dtype).as_strided(result.shape, copy.strides)
+            results[i].detach().as_strided(result.shape, result.strides).copy_(padded)
 
 
 def _repack(plan: Plan, matrix: Matrix, target: Placement) -> Step:

@@ -59,15 +59,14 @@ class _Thread(threading.local):
     has_context = False
 
 
-_thread = _Thread()
+thread = _Thread()
 
 
 def need_context() -> None:
     """The driver fills in no TMA descriptor for a thread that has yet to use CUDA."""
-    if not _thread.has_context:
-        if not int(_call("cuCtxGetCurrent")):
-            _call("cuCtxSetCurrent", _primary_context(torch.cuda.current_device()))
-        _thread.has_context = True
+    if not int(_call("cuCtxGetCurrent")):
+        _call("cuCtxSetCurrent", _primary_context(torch.cuda.current_device()))
+    thread.has_context = True
 
 
 def _primary_context(index: int) -> Any:
