@@ -74,12 +74,12 @@ MAX_STAGES = 16
 BALANCE_N = False  # whether X is B and not A, so that TILE_M and CLUSTER_M run along N
 DEFER_STORES = True  # applies where a 16-bit result fits in registers beside the accumulator
 DEPENDENT_LAUNCH = True
-PREFETCH = 3  # L2 is filled a ring and this many k-tiles ahead of the loads; 0 turns that off
 CLUSTER_M = 1  # blocks above one another, which share their tile of W
 CLUSTER_N = 2  # blocks side by side, which share their tile of X
 SLICES = 1  # parts of K, each with tiles of its own, for a result too small to fill one wave
 HEIGHT_STEP = 1  # heights are multiples of this many units of 16 rows
 EXTRA_WAVES = 0  # beyond the fewest that the tallest tiles need
+PREFETCH = 3  # L2 is filled a ring and this many k-tiles ahead of the loads; 0 turns that off
 BAND = 8  # about this many tiles make a band of the scheduler
 SMS = 132  # the library passes the GPU's own count
 
@@ -112,6 +112,7 @@ class Work(NamedTuple):
     slices: Int32
     k_tiles: Int32  # of each slice
     stages: Stages
+    prefetch: Int32
 
 
 def my_tile(work: Work, position: Int32, output: Output) -> Tile:
@@ -135,8 +136,8 @@ def produce(
     share, ring, stages = any_height.my_share(is_x, readers), producer_start(), work.stages.number
     # The first reader of a k-tile would wait for memory, and the others with it. So they take
     # turns to bring it into L2 beforehand, once their rings are full.
-    turns, ahead, k_step = 2 + 2 * (readers >= 4), stages + PREFETCH, work.slices * TILE_K
-    prefetch_end = (work.k_tiles - ahead) * (readers > 1) * (PREFETCH > 0)
+    turns, ahead, k_step = 2 + 2 * (readers >= 4), stages + work.prefetch, work.slices * TILE_K
+    prefetch_end = (work.k_tiles - ahead) * (readers > 1) * (work.prefetch > 0)
 
     for position in range(first, work.schedule.positions, stride):
         tile, reader = my_tile(work, position, output), tile_at(work.schedule, position)[is_x]
@@ -251,7 +252,7 @@ def kernel(
 def launch(
     mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
     epilogue: Epilogue, stream: CUstream, cluster_m: Int32, cluster_n: Int32,
-    slices: Int32, height_step: Int32, extra_waves: Int32, band: Int32, sms: Int32,
+    slices: Int32, height_step: Int32, extra_waves: Int32, prefetch: Int32, band: Int32, sms: Int32,
     mWorkspace: cute.Tensor | None = None,  # (M, N, L * SLICES) in fp32, if SLICES > 1
 ) -> None:  # fmt: skip
     mIn, mOut, formula = unless_sliced(mWorkspace, mC, mD, epilogue)
@@ -268,7 +269,8 @@ def launch(
     w, w_box = describe(mW, TILE_N, cluster_m)
     x, x_box = describe(mX, cut.tallest, cluster_n)  # a short tile loads a few spare rows
     stages = any_height.divide_into_stages(TILE, MAX_STAGES, W_BYTES + x_box.tile_bytes)
-    work = Work(schedule, cut, slices, cute.ceil_div(mW.shape[1], TILE_K * slices), stages)
+    k_tiles = cute.ceil_div(mW.shape[1], TILE_K * slices)
+    work = Work(schedule, cut, slices, k_tiles, stages, prefetch)
     wgmma = make_wgmma(mW, mX, TILE_M, warpgroups=TILE_N // 64)
 
     kernel(w, x, w_box, x_box, output, wgmma, work).launch(
@@ -289,7 +291,16 @@ LESSON = Lesson(
     dtypes=HALF_TYPES,
     access=Access(a=EITHER_MAJOR, b=EITHER_MAJOR, d=ROW_MAJOR + ANY_STRIDES),
     teaches=("UTMALDG", "HGMMA", "STSM", "UTMASTG"),
-    run_time=("CLUSTER_M", "CLUSTER_N", "SLICES", "HEIGHT_STEP", "EXTRA_WAVES", "BAND", "SMS"),
+    run_time=(
+        "CLUSTER_M",
+        "CLUSTER_N",
+        "SLICES",
+        "HEIGHT_STEP",
+        "EXTRA_WAVES",
+        "PREFETCH",
+        "BAND",
+        "SMS",
+    ),
     mnk=(3400, 2048, 4096),
     roles=Roles(
         load=[MMA_WARPS, MMA_WARPS + 1],
