@@ -35,13 +35,9 @@ def gemm(
     """
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = arguments.scalar("alpha", alpha), arguments.scalar("beta", beta)
-    if out is None:
-        options = Options(alpha, beta, activation, out_dtype, kernel, precision, batch_invariant)
-        return dense.product(options, a, b, c)
-    dtype = _type_of(out, out_dtype)
-    return _into(
-        out, Options(alpha, beta, activation, dtype, kernel, precision, batch_invariant), a, b, c
-    )
+    dtype = out_dtype if out is None else _type_of(out, out_dtype)
+    options = Options(alpha, beta, activation, dtype, kernel, precision, batch_invariant)
+    return dense.product(options, a, b, c) if out is None else _into(out, options, a, b, c)
 
 
 def explain(
@@ -95,7 +91,7 @@ def gated_linear(
             lie, whether they are two parameters or the halves of one. They may be 4-bit weights.
         activation: "silu" gives SwiGLU, "gelu" and "gelu_tanh" GeGLU, and "relu" ReGLU.
     """
-    return _mlp(activation, x=x, gate_weight=gate_weight, up_weight=up_weight)
+    return _mlp(activation, x, gate_weight, up_weight)
 
 
 def gated_mlp(
@@ -107,14 +103,15 @@ def gated_mlp(
     `down_weight` is (out_features, width). In the backward pass, the product with it also applies
     the gate's derivative.
     """
-    return _mlp(
-        activation, x=x, gate_weight=gate_weight, up_weight=up_weight, down_weight=down_weight
-    )
+    return _mlp(activation, x, gate_weight, up_weight, down_weight)
 
 
-def _mlp(activation: str, **tensors: Tensor) -> Tensor:
+def _mlp(activation: str, *given: Tensor) -> Tensor:
+    if gated.is_inference(*given):
+        return gated.infer(activation, *given)
+    tensors = dict(zip(("x", "gate_weight", "up_weight", "down_weight"), given, strict=False))
     arguments.check_tensors(tensors)
-    x, gate_weight, up_weight, *down = tensors.values()
+    x, gate_weight, up_weight, *down = given
     if not any(four_bit.fits(it) for it in (gate_weight, up_weight, *down)):
         return gated.mlp(activation, tensors)
     gated.check_shapes(activation, tensors)

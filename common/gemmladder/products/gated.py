@@ -22,7 +22,7 @@ from gemmladder.fusion.tracing import trace
 from gemmladder.planning import gating
 from gemmladder.planning.planner import Kernel
 from gemmladder.planning.problem import Formula, Problem
-from gemmladder.products import arguments, dense, launching, problems, routing
+from gemmladder.products import arguments, dense, launching, problems, replay, routing
 from gemmladder.products.arguments import Result
 from gemmladder.products.operators import register
 from gemmladder.products.record import (
@@ -63,6 +63,35 @@ def mlp(activation: str, tensors: dict[str, Tensor]) -> Tensor:
     elif down:
         result = dense.linear(dense.LINEAR, result, *down)
     return result if x.ndim == 2 else result.view(*x.shape[:-1], result.shape[1])
+
+
+def is_inference(x: Tensor, gate_weight: Any, up_weight: Any, *down: Any) -> bool:
+    """Whether `infer` takes these: it knows no gradient, and would check `down` too late."""
+    if not modes.is_eager(x, gate_weight, up_weight, *down) or private.is_any_autocast_enabled():
+        return False
+    try:
+        for it in down:
+            alike = it.dtype is x.dtype and it.device == x.device and it.layout is torch.strided
+            if not alike or it.shape[1:] != gate_weight.shape[:1]:
+                return False
+    except (AttributeError, RuntimeError):
+        return False
+    return not modes.needs_gradient(x, gate_weight, up_weight, *down)
+
+
+def infer(
+    activation: str, x: Tensor, gate_weight: Tensor, up_weight: Tensor, *down: Tensor
+) -> Tensor:
+    hidden = _replay_hidden(activation, x, gate_weight, up_weight)
+    return dense.launch(dense.LINEAR, hidden, down[0], None) if down else hidden
+
+
+def _hidden(activation: str, x: Tensor, gate_weight: Tensor, up_weight: Any = None) -> Tensor:
+    arguments.check_tensors(named := {"x": x, "gate_weight": gate_weight, "up_weight": up_weight})
+    return mlp(activation, named)
+
+
+_replay_hidden = replay.replayed(_hidden)
 
 
 def _check_layer(activation: str, tensors: dict[str, Tensor]) -> None:

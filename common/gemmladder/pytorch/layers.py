@@ -39,9 +39,12 @@ class Linear(nn.Linear):
             _watch_for_adapters()
 
     def forward(self, input: Tensor) -> Tensor:
-        arguments = input, self.weight, self.bias, self.activation, self.precision
+        held = self._parameters  # `self.weight` would cost the host most of a microsecond
+        weight = held["weight"] if "weight" in held else self.weight  # noqa: SIM401
+        bias = held["bias"] if "bias" in held else self.bias  # noqa: SIM401
+        arguments = input, weight, bias, self.activation, self.precision
         if (watch := patterns.watching(input)) is not None:  # a fused MLP's
-            return watch.project(self, linear_or_torch, *arguments)
+            return watch.project(self, linear_or_torch, arguments)
         return linear_or_torch(*arguments)
 
     def extra_repr(self) -> str:

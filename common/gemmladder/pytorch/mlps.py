@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -115,50 +114,66 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _forward(self: FusedMlp, *args: Any, **kwargs: Any) -> Any:
-    stock, inputs = self.stock_class.forward, (*args, *kwargs.values())
+    stock, inputs = self.stock_class.forward, (*args, *kwargs.values()) if kwargs else args
     is_plain = inputs and type(inputs[0]) in modes.PLAIN_TYPES and "gated_fusion" in vars(self)
     if not is_plain or private.has_global_hooks() or private.are_func_transforms_active():
         return stock(self, *args, **kwargs)
-    reason = _NOT_GATED if self.cannot_be_watched else _obstacle(self)
     if not torch.compiler.is_dynamo_compiling():
-        if not reason:
-            return _watched(self, lambda: stock(self, *args, **kwargs))
+        watch = LazyWatch(self)
+        # The watch itself notices any other obstacle that is new.
+        if self.gated_fusion is not None and not _may_hide_a_call(watch.children):
+            return _watched(self, watch, args, kwargs)
+        if not (reason := _NOT_GATED if self.cannot_be_watched else _obstacle(self)):
+            return _watched(self, watch, args, kwargs)
         _warn(self, reason)
-    elif self.gated_fusion is not None and len(inputs) == 1 and not reason:
-        if private.is_exporting():  # a strict export would keep the unfused steps too
-            return stock(self, *args, **kwargs)
-        watch = CompiledWatch(self)
-        x = watch.tag(inputs[0])
-        result = stock(self, x) if args else stock(self, **dict.fromkeys(kwargs, x))
-        recipe = watch.recipe_of(result)
-        return untagged(result if recipe is None else _fused(self, watch, recipe, result))
-    else:
+        return stock(self, *args, **kwargs)
+
+    reason = _NOT_GATED if self.cannot_be_watched else _obstacle(self)
+    if self.gated_fusion is None or len(inputs) != 1 or reason:
         usage.left_to_torch("fused MLP", reason or _NOT_GATED)
+    elif not private.is_exporting():  # a strict export would keep the unfused steps too
+        tagging = CompiledWatch(self)
+        x = tagging.tag(inputs[0])
+        result = stock(self, x) if args else stock(self, **dict.fromkeys(kwargs, x))
+        recipe = tagging.recipe_of(result)
+        return untagged(result if recipe is None else _fused(self, tagging, recipe, result))
     return stock(self, *args, **kwargs)
 
 
-def _watched(module: FusedMlp, forward: Callable[[], Any]) -> Any:
-    watch = LazyWatch(module)
+def _may_hide_a_call(children: list[tuple[str, nn.Module]]) -> bool:
+    """Whether code that is not ours may run inside a layer's call."""
+    for _, layer in children:
+        held = vars(layer)
+        is_foreign = type(layer) not in _FUSABLE and "in_features" in held
+        if is_foreign or "forward" in held or private.has_hooks(layer):
+            return True
+    return False
+
+
+def _watched(module: FusedMlp, watch: LazyWatch, args: Any, kwargs: Any) -> Any:
+    forward = module.stock_class.forward
     try:
         with watch:
-            result = forward()
+            result = forward(module, *args, **kwargs)
         if (recipe := watch.recipe_of(result)) is None:
             watch.stop()
     except (Exception, RunAgain):
         if not watch.steps:  # so no empty tensor is to blame
             raise
-        result, recipe = forward(), None
+        result, recipe = forward(module, *args, **kwargs), None
         vars(module)["cannot_be_watched"] = True
     vars(module)["gated_fusion"] = recipe
     if recipe is not None:
         return _fused(module, watch, recipe, result)
-    _warn(module, _NOT_GATED)
+    _warn(module, _obstacle(module) or _NOT_GATED)
     return result
 
 
 def _fused(module: nn.Module, watch: Watch, recipe: Recipe, unfused: Tensor) -> Tensor:
-    x, (gate, up, down) = untagged(watch.x), [watch.weights[name] for name in recipe[:3]]
-    if any(isinstance(it, Fp8Weight) for it in (gate, up, down)):
+    x, found = untagged(watch.x), watch.weights
+    gate, up, down = found[recipe.gate], found[recipe.up], found[recipe.down]
+    are_plain = modes.are_plain(gate, up, down)
+    if not are_plain and any(isinstance(it, Fp8Weight) for it in (gate, up, down)):
         # No kernel takes two FP8 weights, but the gate's applies the activation. Its gradient
         # would take another product.
         if recipe.gate != recipe.up and not modes.needs_gradient(x, gate, up, down):
@@ -166,12 +181,16 @@ def _fused(module: nn.Module, watch: Watch, recipe: Recipe, unfused: Tensor) -> 
             return _times(module, recipe.down, hidden * _times(module, recipe.up, x, up), down)
         usage.left_to_torch("fused MLP", "an FP8 gate that has a gradient, or is merged with up")
     else:
-        rounds = any(getattr(module, name).precision for name in recipe[:3])  # it has no TF32
-        weights = (*(gate.chunk(2) if recipe.gate == recipe.up else (gate, up)), down)
-        suits = all(four_bit.fits(it) or modes.suits_the_kernels(x, it, None) for it in weights)
-        if suits and not (rounds and modes.cast_type(x) == torch.float32):
+        if recipe.gate == recipe.up:
+            gate, up = gate.chunk(2)
+        if are_plain:  # `gated_mlp` refuses whatever else is wrong with the other two
+            suits = modes.suits_the_kernels(x, gate, None)
+        else:
+            others = (it for it in (gate, up, down) if not four_bit.fits(it))
+            suits = all(modes.suits_the_kernels(x, it, None) for it in others)
+        if suits and not (watch.rounds and modes.cast_type(x) == torch.float32):  # it has no TF32
             try:
-                return gated_mlp(x, weights[0], weights[1], down, activation=recipe.activation)
+                return gated_mlp(x, gate, up, down, activation=recipe.activation)
             except (ArgumentError, DeviceError):
                 pass  # the layers take it, or say why not
         usage.left_to_torch("fused MLP", "gated_mlp does not take these tensors or this precision")

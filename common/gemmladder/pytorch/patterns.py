@@ -10,7 +10,7 @@ compiler drops them if `gated_mlp` takes their place.
 
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from gemmladder.torch_state import private
+from gemmladder.torch_state.modes import PLAIN_TYPES
+from gemmladder.weights.quantized import QuantizedWeight
 
 _ACTIVATIONS = {
     functional.silu: "silu", functional.gelu: "gelu", functional.relu: "relu", torch.relu: "relu",
@@ -40,6 +42,9 @@ class Recipe(NamedTuple):
     half: int | None = None  # while it is still one half of a layer's result
 
 
+_Places, _Recipes = tuple[int, ...], tuple[Recipe, ...]
+
+
 class RunAgain(BaseException):
     """The forward has used an empty tensor where it could not be made the real one."""
 
@@ -56,66 +61,54 @@ class Watch:
     """Follows one call of a forward. Each tensor that it hands out has a `watch` and a `place`."""
 
     def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.is_on, self._children, self._modes = True, [*module.named_children()], _modes()
+        self.is_on, self.children, self._modes = True, [*module.named_children()], _modes()
         self.x: Tensor | None = None
         self.weights: dict[str, Tensor] = {}
+        self.rounds = False  # whether a layer has a `precision`
         self._recipes: list[Recipe | None] = [None]  # by place; None for `x`, and once used
 
     def recipe_of(self, result: Any) -> Recipe | None:
         """What the forward has computed, if that is a whole gated MLP."""
-        places = self._places_of([result])
-        recipe = self._recipes[places[0]] if places and self.is_on else None
-        return recipe if recipe is not None and recipe.down else None
+        recipe = self._use(result)
+        return recipe if self.is_on and recipe is not None and recipe.down else None
 
     def stop(self) -> None:
         self.is_on = False
 
-    def project(
-        self, layer: nn.Module, run: Callable[..., Tensor], x: Tensor, weight: Tensor, *others: Any
-    ) -> Tensor:
-        """`run(x, weight, bias, activation, precision)`, for a linear layer that is called."""
-        places, recipes = self._places_of((x,)), []
-        for name, child in self._children:
-            if child is layer and others[0] is None and not others[1] and name not in self.weights:
-                it = self._recipes[places[0]] if places else None
-                if it is not None and it.up and not it.down:
-                    recipes = [Recipe(it.gate, it.up, name, it.activation)]
-                elif self.x is None or self.x is x:
-                    self.x, recipes = x, [Recipe(name)]
-                self.weights[name] = weight
-        result: Tensor = self._step(run, (x, weight, *others), {}, places, recipes)
-        return result
+    def project(self, layer: Any, run: Callable[..., Tensor], args: tuple[Any, ...]) -> Any:
+        """`run(x, weight, bias, activation, ...)`, for a linear layer that is called."""
+        x, weight, name = args[0], args[1], None
+        for known, child in self.children:
+            if child is layer:
+                name = known
+        is_ours = type(weight) in PLAIN_TYPES or isinstance(weight, QuantizedWeight)
+        if name and is_ours and args[2] is None and not args[3] and name not in self.weights:
+            self.weights[name], self.rounds = weight, self.rounds or layer.precision is not None
+            if (it := self._use(x)) is None and (self.x is None or self.x is x):
+                self.x = x
+                return self._step(run, args, {}, (), (Recipe(name),))
+            if it is not None and it.up and not it.down:
+                whole = Recipe(it.gate, it.up, name, it.activation)
+                return self._step(run, args, {}, (x.place,), (whole,))
+        return self._step(run, args, {}, (), ())
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        places = self._places_of(args[: 1 + (func in _PRODUCTS)])
-        parts: list[Any] = [self._recipes[place] for place in places]
-        options = (*args[len(places) :], *kwargs.values())
-        return self._step(func, args, kwargs, places, _extended(func, parts, options))
+        if func in _PRODUCTS and len(args) == 2 and not kwargs:
+            if recipes := _product(self._use(args[0]), self._use(args[1])):
+                return self._step(func, args, kwargs, (args[0].place, args[1].place), recipes)
+        elif args and (recipes := _of_one(func, self._use(args[0]), (*args[1:], *kwargs.values()))):
+            return self._step(func, args, kwargs, (args[0].place,), recipes)
+        return self._step(func, args, kwargs, (), ())
 
-    def _step(
-        self, func: Any, args: Any, kwargs: Any, places: list[int], recipes: list[Recipe]
-    ) -> Any:
-        """`places` are the values that lead `args`, and `recipes` those of the results."""
-        if not (recipes and self.is_on) or _modes() != self._modes:
-            self.stop()
-            return func(*args, **kwargs)
-        result = self._compute(func, args, kwargs, places, len(recipes))
-        for place in places:  # one use each, so that a change in place can spoil no other
-            self._recipes[place] = None
-        self._recipes += recipes
-        return result
+    def _use(self, x: Any) -> Recipe | None:
+        """That of a value of ours. It has one use, so that a change in place can spoil no other."""
+        if getattr(x, "watch", None) is not self:
+            return None
+        recipe, self._recipes[x.place] = self._recipes[x.place], None
+        return recipe
 
-    def _places_of(self, tensors: Sequence[Any]) -> list[int]:
-        """Empty unless each is a value that has not been used."""
-        places = []
-        for x in tensors:
-            if getattr(x, "watch", None) is not self or self._recipes[x.place] is None:
-                return []
-            places.append(x.place)
-        return places
-
-    def _compute(self, func: Any, args: Any, kwargs: Any, places: list[int], count: int) -> Any:
+    def _step(self, func: Any, args: Any, kwargs: Any, places: _Places, recipes: _Recipes) -> Any:
+        """`places` are the values that lead `args`. With no `recipes`, the watch ends."""
         raise NotImplementedError
 
 
@@ -123,8 +116,8 @@ class LazyWatch(Watch, TorchFunctionMode):
     """Puts the steps off."""
 
     def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self.steps: list[tuple[Any, list[int], Any, Any]] = []
+        Watch.__init__(self, module)
+        self.steps: list[tuple[Any, _Places, Any, Any]] = []
         self._values: list[weakref.ref[Tensor]] = []
         self._has_failed = False
 
@@ -133,9 +126,9 @@ class LazyWatch(Watch, TorchFunctionMode):
 
     def recipe_of(self, result: Any) -> Recipe | None:
         for value in self._values:
-            if value() is not None and value() is not result:  # the forward has kept it
+            if (kept := value()) is not None and kept is not result:  # by the forward
                 return None
-        return super().recipe_of(result)
+        return Watch.recipe_of(self, result)
 
     def stop(self) -> None:
         """Compute the steps that were put off."""
@@ -159,15 +152,19 @@ class LazyWatch(Watch, TorchFunctionMode):
                         raise RunAgain from None
                 values.append(x if empty is None else empty)
 
-    def _compute(self, func: Any, args: Any, kwargs: Any, places: list[int], count: int) -> Any:
+    def _step(self, func: Any, args: Any, kwargs: Any, places: _Places, recipes: _Recipes) -> Any:
+        if not (recipes and self.is_on) or _modes() != self._modes:
+            self.stop()
+            return func(*args, **kwargs)
+        self.steps.append((func, places, args[len(places) :], kwargs))
         results = []
-        for place in range(len(self._recipes), len(self._recipes) + count):
-            empty: Any = args[0] if kwargs.get("inplace") else _EMPTY.as_subclass(Tensor)
-            empty.watch, empty.place = self, place
+        for recipe in recipes:
+            empty: Any = args[0] if kwargs and kwargs.get("inplace") else _EMPTY.as_subclass(Tensor)
+            empty.watch, empty.place = self, len(self._recipes)
+            self._recipes.append(recipe)
             self._values.append(weakref.ref(empty))
             results.append(empty)
-        self.steps.append((func, places, args[len(places) :], kwargs))
-        return tuple(results) if count > 1 else results[0]
+        return tuple(results) if len(results) > 1 else empty
 
 
 class Tagged(Tensor):
@@ -193,14 +190,16 @@ class CompiledWatch(Watch):
         tagged.watch, tagged.place, tagged.plain = self, place, x
         return tagged
 
-    def project(
-        self, layer: nn.Module, run: Callable[..., Tensor], x: Tensor, weight: Tensor, *others: Any
-    ) -> Tensor:
-        return super().project(layer, lambda x, *rest: run(untagged(x), *rest), x, weight, *others)
+    def project(self, layer: Any, run: Callable[..., Tensor], args: tuple[Any, ...]) -> Any:
+        return super().project(layer, lambda x, *rest: run(untagged(x), *rest), args)
 
-    def _compute(self, func: Any, args: Any, kwargs: Any, places: list[int], count: int) -> Any:
+    def _step(self, func: Any, args: Any, kwargs: Any, places: _Places, recipes: _Recipes) -> Any:
+        if not (recipes and self.is_on) or _modes() != self._modes:
+            self.stop()
+            return func(*args, **kwargs)
         result, place = func(*map(untagged, args), **kwargs), len(self._recipes)
-        if count == 1:
+        self._recipes += list(recipes)
+        if len(recipes) == 1:
             return self.tag(result, place)
         return self.tag(result[0], place), self.tag(result[1], place + 1)
 
@@ -209,22 +208,28 @@ def untagged(x: Any) -> Any:
     return x.plain if isinstance(x, Tagged) and x.watch else x
 
 
-def _extended(func: Any, parts: list[Recipe], options: tuple[Any, ...]) -> list[Recipe]:
-    """The recipes of the results of `func(*parts, *options)`. Empty if it leads to no gated MLP."""
-    if not parts or parts[0].up or parts[-1].up:
-        return []
-    first = parts[0]  # there is no `_replace` here: torch 2.11 cannot compile it
-    if func in _ACTIVATIONS and not first.activation and options in _FLAGS:
+def _of_one(func: Any, it: Recipe | None, options: tuple[Any, ...]) -> _Recipes:
+    """The recipes of the results of `func(it, *options)`. Empty if it leads to no gated MLP."""
+    if it is None or it.up or it.activation:
+        return ()
+    if func in _ACTIVATIONS and options in _FLAGS:  # torch 2.11 cannot compile `_replace`
         name = _ACTIVATIONS[func] + ("_tanh" if "tanh" in options else "")
-        return [Recipe(first.gate, "", "", name, first.half)]
-    if func in _PRODUCTS and not options:
-        gate, up = parts if first.activation else parts[::-1]
-        halves = (0, 1) if gate.gate == up.gate else (None, None)
-        if gate.activation and not up.activation and (gate.half, up.half) == halves:
-            return [Recipe(gate.gate, up.gate, "", gate.activation)]
-    if func in _CHUNKS and options == (2, -1) and first == Recipe(first.gate):
-        return [Recipe(first.gate, half=0), Recipe(first.gate, half=1)]
-    return []
+        return (Recipe(it.gate, "", "", name, it.half),)
+    if func in _CHUNKS and options == (2, -1) and it.half is None:
+        return Recipe(it.gate, half=0), Recipe(it.gate, half=1)
+    return ()
+
+
+def _product(gate: Recipe | None, up: Recipe | None) -> _Recipes:
+    """The same for two that are multiplied, in either order."""
+    if gate is None or up is None or gate.up or up.up:
+        return ()
+    if up.activation:
+        gate, up = up, gate
+    halves = (0, 1) if gate.gate == up.gate else (None, None)
+    if gate.activation and not up.activation and (gate.half, up.half) == halves:
+        return (Recipe(gate.gate, up.gate, "", gate.activation),)
+    return ()
 
 
 def _modes() -> tuple[Any, ...]:

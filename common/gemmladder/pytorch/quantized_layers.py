@@ -66,7 +66,7 @@ class QuantizedLinear(KeepsQuantized, Linear):
             return super().forward(input)  # FSDP or `functional_call` has swapped it
         bias = held["bias"] if "bias" in held else self.bias  # noqa: SIM401
         if (watch := patterns.watching(input)) is not None:  # a fused MLP's
-            return watch.project(self, _multiply, input, weight, bias, self.activation)
+            return watch.project(self, _multiply, (input, weight, bias, self.activation))
         return _multiply(input, weight, bias, self.activation)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:

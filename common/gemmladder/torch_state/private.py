@@ -159,16 +159,21 @@ def written_arguments(overload: Any, args: Sequence[Any], kwargs: Mapping[str, A
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` runs hooks of its own. If torch will not say, it may."""
-    return any([getattr(module, name, True) for name in _HOOKS])  # noqa: C419
+    try:
+        forward = module._forward_hooks or module._forward_pre_hooks
+        return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+    except AttributeError:
+        return True
 
 
 def has_global_hooks() -> bool:
     """The same for the hooks that every module runs."""
     scope = torch.nn.modules.module
-    return any([getattr(scope, f"_global{name}", True) for name in _HOOKS])  # noqa: C419
-
-
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    try:
+        forward = scope._global_forward_hooks or scope._global_forward_pre_hooks
+        return bool(forward or scope._global_backward_hooks or scope._global_backward_pre_hooks)
+    except AttributeError:
+        return True
 
 
 @functools.cache
