@@ -14,15 +14,23 @@ from gemmladder.products import bridge, launching
 from gemmladder.products.record import Product, Tensors
 from gemmladder.torch_state import modes
 
+_KERNELS = torch.library.Library("gemmladder", "IMPL")
+
 
 def register(product: Product) -> Product:
     name, library = f"gemmladder::{product.name}", torch.library
-    library.define(name, product.schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # By default Inductor gives an operator the strides that it was traced with, and to that end
+    # writes an input out again for each operator that reads it.
+    layouts = [torch.Tag.flexible_layout] if product.any_strides else []
+    library.define(name, product.schema, tags=[torch.Tag.pt2_compliant_tag, *layouts])
     library.impl(name, "default")(partial(_run, product))
     library.register_fake(name, partial(_run_fake, product))
     library.register_autograd(
         name, partial(_differentiate, product), setup_context=partial(_remember, product)
     )
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        kernel = partial(_skip_autograd, product, library.get_kernel(name, key))
+        _KERNELS.impl(product.name, kernel, key, with_keyset=True)
     if product.batching:
         library.register_vmap(name, partial(_run_batched, product))
     if product.flops:
@@ -45,6 +53,14 @@ def apply(product: Product, options: Any, tensors: Tensors) -> Sequence[Tensor]:
 def _run(product: Product, *inputs: Any) -> Any:
     modes.refuse_forward_mode()
     return _returned(product, launching.launch(product, *_parsed(product, inputs)))
+
+
+def _skip_autograd(product: Product, autograd: Any, keys: Any, *inputs: Any) -> Any:
+    """Compiled code needs no gradient, and is spared a second passage through the dispatcher."""
+    options, tensors = _parsed(product, inputs)
+    if modes.is_eager(*tensors) and not modes.needs_gradient(*tensors):
+        return _returned(product, launching.launch(product, options, tensors))
+    return autograd.call_boxed(keys, *inputs)
 
 
 def _run_fake(product: Product, *inputs: Any) -> Any:

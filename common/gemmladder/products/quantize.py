@@ -195,5 +195,6 @@ QUANTIZE = register(
         reference=lambda options, x: reference(x, options.block),
         substitute=_substitute,
         flops=None,
+        any_strides=False,
     )
 )

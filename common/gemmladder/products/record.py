@@ -102,6 +102,9 @@ class Product:
     batching: Callable[..., tuple[Tensors, tuple[int, ...]]] | None = None
     """For `torch.vmap`: `(size, dims, *tensors)` gives one call's tensors and a result's shape."""
 
+    any_strides: bool = True
+    """Whether torch.compile may choose the inputs' strides. The results' must not follow them."""
+
     spell: Callable[[Any], tuple[Any, ...]] = tuple
     """The inverse of `options`."""
 
