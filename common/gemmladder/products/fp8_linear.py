@@ -85,7 +85,7 @@ def _describe(
 def _substitute(
     options: Options, results: Sequence[Tensor], x: Tensor, weight: Tensor, *others: Tensor | None
 ) -> Substitute:
-    if not (_is_on_hopper(x) and x.numel() and weight.numel()):
+    if not (is_on_hopper(x) and x.numel() and weight.numel()):
         return _imitated
     if not x.is_contiguous():
         return _of_a_copy
@@ -125,7 +125,7 @@ def _of_a_copy(options: Options, tensors: Tensors, outs: Sequence[Tensor]) -> li
     return launching.launch(FP8_LINEAR, options, (tensors[0].contiguous(), *tensors[1:]))
 
 
-def _is_on_hopper(x: Tensor) -> bool:
+def is_on_hopper(x: Tensor) -> bool:
     return modes.is_on_gpu(x) and not gpu.why_torch_is_preferred(x.device)
 
 
@@ -145,7 +145,7 @@ def _backward(
         grad = ACTIVATIONS[options.activation].backward(grad, inner)
     if call.wanted[0]:
         matrix = quantize.dequantize(weight, scales, options.block).to(grad.dtype)
-        if _is_on_hopper(grad):
+        if is_on_hopper(grad):
             of_x = dense.linear(dense.LINEAR, grad, matrix.T)
         else:
             usage.left_to_torch("FP8 layer", "not on Hopper")

@@ -113,6 +113,12 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+def is_inside_compile() -> bool:
+    """Whether torch.compile is at work, in any stage. In 2.11 `is_compiling` knows only one."""
+    context = _find("torch._guards:CompileContext.try_get")  # without it, an operator stays whole
+    return context is not None and context() is not None and not is_exporting()
+
+
 def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, without its cost in each call and its import of the compiler."""
     try:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gemmladder.errors import ArgumentError
 from gemmladder.planning.quantization import Block
-from gemmladder.products import grouped_quantized, quantize
+from gemmladder.products import fp8_compiled, grouped_quantized, quantize  # noqa: F401
 from gemmladder.products.fp8_linear import fp8_linear
 from gemmladder.runtime import gpu
 from gemmladder.torch_state import modes
