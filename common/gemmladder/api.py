@@ -36,7 +36,8 @@ def gemm(
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = arguments.scalar("alpha", alpha), arguments.scalar("beta", beta)
     dtype = out_dtype if out is None else _type_of(out, out_dtype)
-    options = Options(alpha, beta, activation, dtype, kernel, precision, batch_invariant)
+    fields = alpha, beta, activation, dtype, kernel, precision, batch_invariant, False
+    options = tuple.__new__(Options, fields)  # in a third of the time
     return dense.product(options, a, b, c) if out is None else _into(out, options, a, b, c)
 
 
@@ -142,6 +143,6 @@ def _into(out: Tensor, options: Options, a: Tensor, b: Tensor, c: Tensor | None)
         )
     if not direct:
         return out.copy_(dense.matmul(options, a, b, c))
-    dense.launch(options, a, b, c, out)
+    dense.launch(options[2:], a, b, c, out, options.alpha, options.beta)
     torch.autograd.graph.increment_version(out)  # so that autograd notices the overwrite
     return out

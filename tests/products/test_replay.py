@@ -13,6 +13,7 @@ from torch.nn import functional
 import gemmladder
 from gemmladder import ArgumentError, gemm, linear
 from gemmladder.products import launching
+from gemmladder.runtime import dispatch
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -59,6 +60,16 @@ def test_tensors_that_were_one_may_be_several(new, multiply):
             a, b, c, out = (new(16, 16) for _ in range(4))
             before = c.clone()
             assert_exact(multiply(a, b, c, out=c if in_place else out), a, b, before)
+
+
+@pytest.mark.parametrize("multiply", [gemm, lambda a, b, c, **by: torch.addmm(c, a, b, **by)])
+def test_new_scalars_are_no_new_kind_of_call(new, multiply):
+    a, b, c, sizes = new(16, 16), new(16, 16), new(16, 16), []
+    with gemmladder.enable():
+        for alpha, beta in ((2, 0), (1, 1), (-1, 2), (0.5, 0), (1, 0.5), (1, 1)):
+            assert_exact(multiply(a, b, c, alpha=alpha, beta=beta), a, b, c, alpha, beta)
+            sizes.append(len(dispatch.prepared))
+    assert len(set(sizes[1:])) == 1
 
 
 def test_what_the_shapes_do_not_show_is_noticed(new):

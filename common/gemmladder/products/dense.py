@@ -71,23 +71,17 @@ def _eagerly(options: Options, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor
         if options.as_linear and options.activation is None:
             return _apply_linear(options, a, b, c)
         return bridge.eagerly(_for_training(options), options, a, b, c)[0]
-    return launch(options, a, b, c)
+    return launch(options[2:], a, b, c, None, options.alpha, options.beta)
 
 
+@replay.replayed
 def launch(
-    options: Options, a: Tensor, b: Tensor, c: Tensor | None, out: Tensor | None = None
-) -> Tensor:
-    """Other scalars may change with every call, so they are not replayed."""
-    return (_replay if options.alpha == options.beta == 1 else _launch)(options, a, b, c, out)
-
-
-def _launch(
-    options: Options, a: Tensor, b: Tensor, c: Tensor | None = None, out: Tensor | None = None
-) -> Tensor:
-    return launching.launch(GEMM, options, (a, b, c), () if out is None else (out,))[0]
-
-
-_replay = replay.replayed(_launch)
+    fixed: tuple[Any, ...], a: Tensor, b: Tensor, c: Tensor | None = None,
+    out: Tensor | None = None, alpha: float = 1.0, beta: float = 1.0,
+) -> Tensor:  # fmt: skip
+    """For ordinary tensors, with no gradient. `fixed` is the options after `alpha` and `beta`."""
+    outs = () if out is None else (out,)
+    return launching.launch(GEMM, Options(alpha, beta, *fixed), (a, b, c), outs)[0]
 
 
 def _for_training(options: Options) -> Product:
@@ -306,7 +300,7 @@ class EagerLinear(torch.autograd.Function):
         ctx.kept = options, bias.dtype if of_bias else None
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
-        return _replay(options, x, weight, bias)
+        return launch(options[2:], x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:

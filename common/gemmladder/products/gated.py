@@ -82,16 +82,14 @@ def is_inference(x: Tensor, gate_weight: Any, up_weight: Any, *down: Any) -> boo
 def infer(
     activation: str, x: Tensor, gate_weight: Tensor, up_weight: Tensor, *down: Tensor
 ) -> Tensor:
-    hidden = _replay_hidden(activation, x, gate_weight, up_weight)
-    return dense.launch(dense.LINEAR, hidden, down[0], None) if down else hidden
+    hidden = _hidden(activation, x, gate_weight, up_weight)
+    return dense.launch(dense.LINEAR[2:], hidden, down[0]) if down else hidden
 
 
+@replay.replayed
 def _hidden(activation: str, x: Tensor, gate_weight: Tensor, up_weight: Any = None) -> Tensor:
     arguments.check_tensors(named := {"x": x, "gate_weight": gate_weight, "up_weight": up_weight})
     return mlp(activation, named)
-
-
-_replay_hidden = replay.replayed(_hidden)
 
 
 def _check_layer(activation: str, tensors: dict[str, Tensor]) -> None:

@@ -74,7 +74,7 @@ def launch(
         stream = private.current_stream(call.gpu)
         call.execution.run(addresses, results, alpha, beta, stream, constants)
         if observe:
-            observe(None if constants or len(results) > 1 else (call, addresses, alpha, beta))
+            observe(None if constants or len(results) > 1 else (call, addresses, (alpha, beta)))
     return results
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from gemmladder.errors import ArgumentError, GemmladderError
 from gemmladder.products import dense, launching, replay
 from gemmladder.products.arguments import dtype_name, is_lazy
-from gemmladder.products.dense import PLAIN, Options
+from gemmladder.products.dense import Options
 from gemmladder.pytorch import rivalry
 from gemmladder.runtime import gpu
 from gemmladder.torch_state.modes import FLOATS, allowed_precision
@@ -23,7 +23,6 @@ from gemmladder.torch_state.private import has_names, tf32_guard
 
 GEMM = rivalry.contested(dense.GEMM)
 _Formula = tuple[float, float, str | None]  # alpha, beta and the activation
-_NO_FORMULA: _Formula = 1.0, 1.0, None
 INVALID = "the arguments are invalid, overlap or are too large"
 # torch converts alpha and beta to a type as narrow as fp16, and refuses what overflows.
 _SMALLEST_SCALAR, _LARGEST_SCALAR = torch.finfo(torch.float32).tiny, torch.finfo(torch.float16).max
@@ -45,7 +44,7 @@ def reason_of(refusal: Exception) -> str:
 
 def _mm(
     rank: int, invariant: bool, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, *,
-    out: Tensor | None = None, c: Tensor | None = None, formula: _Formula = _NO_FORMULA,
+    out: Tensor | None = None, c: Tensor | None = None, formula: _Formula = (1.0, 1.0, None),
 ) -> Tensor:  # fmt: skip
     """`mm` for a rank of 2, and `bmm` for 3, in which no batch broadcasts."""
     dtype = _check(invariant, a, b, c, out, out_dtype)
@@ -59,24 +58,22 @@ def _mm(
     elif out is not c and out_dtype is None and not out.numel():
         out.resize_(*a_shape[:-1], b_shape[-1])
     precision = _precision() if dtype is torch.float32 else None
-    is_plain = formula is _NO_FORMULA and not (out_dtype or precision or invariant)
-    options = PLAIN if is_plain else Options(*formula, out_dtype, None, precision, invariant)
+    options = Options(*formula, out_dtype, None, precision, invariant)
     return launching.launch(GEMM, options, (a, b, c), () if out is None else (out,))[0]
 
 
 def _addmm(
-    rank: int, invariant: bool, c: Tensor, a: Tensor, b: Tensor,
-    out_dtype: torch.dtype | None = None, *, out: Tensor | None = None,
-    activation: str | None = None, **scalars: Any,
+    rank: int, activation: str | None, invariant: bool, c: Tensor, a: Tensor, b: Tensor,
+    out_dtype: torch.dtype | None = None, *, out: Tensor | None = None, **scalars: Any,
 ) -> Tensor:  # fmt: skip
     if out_dtype and rank == 3 and c.shape != (*a.shape[:-1], *b.shape[-1:]):
         raise Unserved("out_dtype with an addend that broadcasts")
-    formula = _formula(activation, **scalars) if scalars or activation else _NO_FORMULA
+    formula = *_as_floats(**scalars), activation
     return _mm(rank, invariant, a, b, out_dtype, out=out, c=c, formula=formula)
 
 
-def _addmm_activation(invariant: bool, *args: Any, use_gelu: bool = False, **rest: Any) -> Tensor:
-    return _addmm(2, invariant, *args, activation="gelu_tanh" if use_gelu else "relu", **rest)
+def _addmm_activation(*args: Any, use_gelu: bool = False, **rest: Any) -> Tensor:
+    return _ACTIVATED[use_gelu](*args, **rest)
 
 
 def _addmv(
@@ -89,7 +86,7 @@ def _addmv(
         raise Unserved(INVALID)
     if out is not None and out is not c and not out.numel():
         out.resize_(len(matrix))
-    options = Options(*_formula(None, **scalars), batch_invariant=invariant, as_linear=True)
+    options = Options(*_as_floats(**scalars), batch_invariant=invariant, as_linear=True)
     return launching.launch(GEMM, options, (vector, matrix, c), () if out is None else (out,))[0]
 
 
@@ -138,29 +135,34 @@ def _precision() -> str | None:
     return None if allowed and tf32_guard()() else allowed
 
 
-def _formula(activation: str | None, alpha: Any = 1, beta: Any = 1) -> _Formula:
+def _as_floats(alpha: Any = 1, beta: Any = 1) -> tuple[float, float]:
     """cuBLAS does not read the operands if alpha is 0, which `gemm()` would."""
     for scalar in (alpha, beta or 1):
         if isinstance(scalar, complex) or not _SMALLEST_SCALAR <= abs(scalar) <= _LARGEST_SCALAR:
             raise Unserved("alpha is 0, or a scalar is out of range")
-    return float(alpha), float(beta.real), activation
+    return float(alpha), float(beta.real)
+
+
+def _replayed(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch has written out any negated view by now."""
+    return replay.replayed(operator, has_names, _precision, _as_floats)
 
 
 def _forms(name: str, operator: Callable[..., Tensor], *more: str) -> dict[str, Any]:
-    """An operator's overloads. Any negated view has been written out before they are called."""
-    quick = replay.replayed(operator, has_names, _precision)
+    quick = _replayed(operator)
     forms = {"": quick, ".out": quick, "_": _in_place(quick)}
     return {name + suffix: forms.get(suffix, operator) for suffix in ("", *more)}
 
 
+_ACTIVATED = [_replayed(functools.partial(_addmm, 2, it)) for it in ("relu", "gelu_tanh")]
 _WIDENING = ".out", ".dtype", ".dtype_out"
 OPERATORS: dict[str, Callable[..., Tensor]] = {
     **_forms("mm", functools.partial(_mm, 2), *_WIDENING),
     **_forms("bmm", functools.partial(_mm, 3), *_WIDENING),
-    **_forms("addmm", functools.partial(_addmm, 2), "_", *_WIDENING),
-    **_forms("baddbmm", functools.partial(_addmm, 3), "_", *_WIDENING),
-    **_forms("_addmm_activation", _addmm_activation, ".out"),
+    **_forms("addmm", functools.partial(_addmm, 2, None), "_", *_WIDENING),
+    **_forms("baddbmm", functools.partial(_addmm, 3, None), "_", *_WIDENING),
     **_forms("addmv", _addmv, "_", ".out"),
     **_forms("dot", _dot),
     **_forms("vdot", _dot),  # they differ only for complex numbers
+    **overloads("_addmm_activation", _addmm_activation),
 }
