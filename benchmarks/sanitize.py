@@ -40,6 +40,10 @@ BEYOND_DEFAULTS = (  # what a lesson's own constants leave unrun
     "22 TILE_M=32 TILE_N=64 STAGES=4 GROUP=32 MXFP4=True SPLIT=3",
     "22 TILE_M=256 STAGES=3 GROUP=64 SPLIT=1",
     "unpack_4bit",
+    "grouped_four_bit",
+    "grouped_four_bit TILE_M=16 TILE_N=64 STRIPS=1 STEP=8 GROUP=32 MXFP4=True DYNAMIC=0",
+    "grouped_fp8",
+    "grouped_fp8 TILE_M=32 TILE_K=256 STEP=16 GATED=True CLUSTER=1 DYNAMIC=0",
 )
 _FINISHED = "every result is right"
 _SHOWN_LINES = 25

@@ -15,6 +15,7 @@ from gemmladder.planning import families, planner, quantization
 from gemmladder.planning.device import H100, Device, arch_name
 from gemmladder.planning.plan import Plan
 from gemmladder.planning.problem import Problem
+from gemmladder.products import grouped_quantized
 from gemmladder.products.arguments import check_options
 from gemmladder.products.fp8_linear import input_block
 from gemmladder.pytorch import survey
@@ -27,6 +28,7 @@ from gemmladder.torch_state import modes
 from gemmladder.weights.four_bit import FourBitWeight
 from gemmladder.weights.fp8 import Fp8Weight
 from gemmladder.weights.quantized import QuantizedWeight
+from gemmladder.weights.transposed import Transposed
 from gemmladder.workloads import (
     LAYOUTS,
     Dense,
@@ -34,6 +36,7 @@ from gemmladder.workloads import (
     Gated,
     Grouped,
     Quantized,
+    QuantizedGroups,
     Scaled,
     Workload,
 )
@@ -42,7 +45,7 @@ from gemmladder.workloads import (
 _TOKENS = {2**power + more for power in range(19) for more in (0, 1)} | {24, 96, 384, 1536}
 # M is the pitch of a column-major A, so there it decides the width of a vector too.
 _PITCHES = _TOKENS | {2**power + more for power in range(2, 19) for more in (2, 4)}
-_HOPPER_ONLY = (FourBit, Grouped, Quantized, Scaled)  # in a model, at least
+_HOPPER_ONLY = (FourBit, Grouped, Quantized, QuantizedGroups, Scaled)  # in a model, at least
 _WIDTHS = (8, 24, 32, 48, 64, 512, 4096, 32768)
 
 
@@ -154,9 +157,10 @@ def _workloads_of(model: nn.Module, dtypes: Sequence[torch.dtype] | None) -> Ite
         for held in module.parameters(recurse=False):
             if isinstance(held, FourBitWeight) and held.ndim == 2 and held.numel():
                 yield from (_four_bit_use(module, held, it) for it in dtypes or [held.dtype])
-            elif isinstance(held, QuantizedWeight) and held.ndim == 3:  # they are decoded
+            elif isinstance(held, QuantizedWeight) and held.ndim == 3 and held.numel():
                 for dtype in set(dtypes or [held.dtype]) & {torch.float16, torch.bfloat16}:
-                    yield from _uses_as_experts(module, held, dtype)
+                    for use in _uses_as_experts(module, held, dtype):
+                        yield from _with_quantized(use, held)
         for weight in survey.matrices_of(module):
             for dtype in dtypes or [weight.dtype]:
                 if dtype in modes.FLOATS and weight.numel():
@@ -188,7 +192,7 @@ def _uses(module: nn.Module, weight: Tensor, dtype: torch.dtype) -> Iterator[Wor
         yield from (it, replace(it, activation=module.activation))
 
 
-def _uses_as_experts(module: nn.Module, weight: Tensor, dtype: torch.dtype) -> Iterator[Workload]:
+def _uses_as_experts(module: nn.Module, weight: Tensor, dtype: torch.dtype) -> Iterator[Grouped]:
     """The grouped products of a batch of weights. Only transformers' say which way round."""
     groups, rows, columns = weight.shape
     ways = {
@@ -203,6 +207,17 @@ def _uses_as_experts(module: nn.Module, weight: Tensor, dtype: torch.dtype) -> I
     yield (it := ways[bool(module.is_transposed)])
     if weight is not module.down_proj and (activation := fused_activation(module)):
         yield replace(it, activation=activation)
+
+
+def _with_quantized(use: Grouped, weight: QuantizedWeight) -> Iterator[Workload]:
+    weight = weight.as_packed() if isinstance(weight, Transposed) else weight
+    it = QuantizedGroups(use.n, use.k, use.dtype, activation=use.activation, groups=use.groups)
+    if isinstance(weight, Fp8Weight):
+        yield Quantized(it.k, it.dtype, grouped_quantized.input_block(weight.block))
+        yield replace(it, format=weight.block)
+    elif isinstance(weight, FourBitWeight):
+        dtype = it.dtype if weight.mxfp4 else weight.dtype
+        yield replace(it, format=weight.packing_of(weight.shape, dtype))
 
 
 def _fp8_uses(layer: Fp8Linear, dtype: torch.dtype) -> Iterator[Workload]:

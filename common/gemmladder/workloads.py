@@ -12,7 +12,7 @@ from torch import Tensor
 from gemmladder.activations import ACTIVATIONS
 from gemmladder.planning.problem import Problem
 from gemmladder.planning.quantization import Block
-from gemmladder.products import dense, four_bit, gated, grouped, quantize, scaled
+from gemmladder.products import dense, four_bit, gated, grouped, grouped_quantized, quantize, scaled
 from gemmladder.products.packing import Packing
 
 LAYOUTS = ("rc", "rr", "cr", "cc")
@@ -139,6 +139,36 @@ class FourBit(Dense):
             _, b, grad = self._matrices(m)
             for first in (None, x)[: 1 + self.gated]:
                 yield dense.GEMM.problem(dense.PLAIN, (grad, b.T, first))
+
+
+@dataclass(frozen=True)
+class QuantizedGroups(Grouped):
+    """Experts in 4 bits, or in FP8 once the input has been rounded."""
+
+    format: Packing | Block = "row"
+
+    def problems(self, m: int, training: bool) -> Iterator[Problem]:
+        it, offsets = self.format, _empty(torch.int32, self.groups)
+        x, b, grad = self._matrices(m)
+        weights = _empty(self.dtype, self.groups, *b.T.shape)
+        if not isinstance(it, Packing):
+            (a, scale_a), (codes, scales) = (
+                quantize.QUANTIZE.results(quantize.Options(block), (matrix,))
+                for matrix, block in ((x, grouped_quantized.input_block(it)), (weights, it))
+            )
+            rounded = grouped_quantized.Rounded(it, self.activation, self.dtype)
+            yield grouped_quantized.ROUNDED.problem(rounded, (a, codes, scale_a, scales, offsets))
+        else:
+            packed, decodes = _empty(torch.int32, self.groups, *it.shape), it.dtype != self.dtype
+            if decodes or training:
+                yield four_bit.UNPACK.problem(four_bit.Options(it), (packed,))
+            if decodes:
+                yield from super().problems(m, training=False)
+            else:
+                options = grouped_quantized.Options(it, self.activation)
+                yield grouped_quantized.FOUR_BIT.problem(options, (x, packed, None, offsets, None))
+        if training:
+            yield grouped.GROUPED.problem(grouped.PLAIN, (grad, weights, offsets))
 
 
 @dataclass(frozen=True)

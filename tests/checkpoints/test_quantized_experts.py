@@ -21,7 +21,7 @@ from test_from_pretrained import (
 )
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from gemmladder import ArgumentError, from_pretrained
+from gemmladder import ArgumentError, from_pretrained, to_fp8, to_int4
 
 MOE = {**SIZES, "intermediate_size": 128, "num_experts_per_tok": 2, "num_local_experts": 4}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -96,11 +96,11 @@ def test_experts_stay_quantized_and_are_right(case, device, tmp_path, monkeypatc
         assert sum(it.nbytes for it in weight.parts) < 0.65 * right.get_parameter(name).nbytes
     right.set_experts_implementation("eager")
     ours, theirs = (it.model.layers[0].mlp.experts for it in (model, right))
-    for tokens in (1, 9):  # the first decodes only its own experts
+    for tokens in (1, 9):
         x = 4 * torch.randn(tokens, 64).bfloat16()  # which gpt-oss clamps
         weights, choices = torch.rand(tokens, 4).bfloat16().topk(2)
         result = ours(*[it.to(model.device) for it in (x, choices, weights)])
-        assert error(result.cpu(), theirs(x, choices, weights)) < 0.02
+        assert error(result.cpu(), theirs(x, choices, weights)) < (0.08 if "fp8" in case else 0.02)
 
     model.save_pretrained(tmp_path / "saved")
     given, saved = tensors_in(tmp_path / "given"), tensors_in(tmp_path / "saved")
@@ -111,7 +111,48 @@ def test_experts_stay_quantized_and_are_right(case, device, tmp_path, monkeypatc
         assert_same_bits(pickle.loads(pickle.dumps(model)), model)
         wide = copy.deepcopy(model).to(torch.float32)
         assert len(quantized(wide)) == 2
-        assert error(wide(TOKENS).logits, twin_of(wide)(TOKENS).logits) < 1e-4
+        limit = 0.08 if "fp8" in case else 1e-4  # FP8 rounds its inputs
+        assert error(wide(TOKENS).logits, twin_of(wide)(TOKENS).logits) < limit
+
+
+MODELS = {
+    "qwen3": transformers.Qwen3MoeConfig(**MOE, moe_intermediate_size=96),  # which cuts a block
+    "mixtral": CASES["mixtral-gptq"][0],
+    "gpt-oss": CASES["gpt-oss"][0],
+    "granite": transformers.GraniteMoeConfig(**MOE),  # whose own checkpoints stack the experts
+}
+CONVERTERS = {
+    "row": to_fp8,
+    "tensor": lambda model: to_fp8(model, block="tensor"),
+    "block": lambda model: to_fp8(model, block=(128, 128)),
+    "int4": lambda model: to_int4(model, group=32),
+    "mixed": lambda model: to_fp8(to_int4(model, group=32, filter=lambda _, it: "experts" in it)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:gemmladder")
+@pytest.mark.parametrize(
+    ("model", "converter", "stored"),
+    [
+        ("qwen3", "tensor", "mlp.experts.3.up_proj.weight_scale"),
+        ("qwen3", "block", "mlp.experts.3.gate_up_proj.weight_scale_inv"),
+        ("mixtral", "block", "block_sparse_moe.experts.3.w3.weight_scale_inv"),
+        ("mixtral", "mixed", "block_sparse_moe.experts.3.w3.weight_packed"),
+        ("gpt-oss", "row", "mlp.experts.3.gate_up_proj.weight_scale"),
+        ("gpt-oss", "int4", "mlp.experts.3.down_proj.weight_packed"),
+        ("granite", "int4", "block_sparse_moe.experts.3.gate_proj.weight_packed"),
+    ],
+)
+@torch.no_grad()
+def test_converted_experts_are_saved_one_by_one(model, converter, stored, tmp_path):
+    config = copy.deepcopy(MODELS[model])
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    CONVERTERS[converter](model).save_pretrained(tmp_path / "first")
+    assert sum(it.ndim == 3 for it in quantized(model).values()) == 2
+    assert f"model.layers.0.{stored}" in (first := tensors_in(tmp_path / "first"))
+    assert_same_bits(loaded := from_pretrained(tmp_path / "first"), model)
+    loaded.save_pretrained(tmp_path / "second")
+    assert tensors_in(tmp_path / "second").keys() == first.keys()
 
 
 def test_gpt_oss_generates_compiles_and_trains(tmp_path):

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.models.auto import modeling_auto
 
 import gemmladder
+from gemmladder.pytorch.quantized_layers import KeepsQuantized
 
 KINDS = (
     modeling_auto.MODEL_MAPPING_NAMES
@@ -136,7 +137,7 @@ def check(twin, inputs, saves=True):
     assert not left or "does not reach" in str(caught[-1].message)
     twin.load_state_dict(model.state_dict())
     for name, layer in model.named_modules():
-        if isinstance(layer, gemmladder.Fp8Linear):
+        if isinstance(layer, KeepsQuantized):
             twin.get_submodule(name).forward = layer.forward
     assert_equal = functools.partial(torch.testing.assert_close, equal_nan=True)
     if inputs is not None:

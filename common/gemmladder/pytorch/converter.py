@@ -38,7 +38,7 @@ def convert(
 
 
 def to_fp8(model: Model, *, block: Block = "row", filter: Filter = None) -> Model:
-    """Round the weight of every `nn.Linear` in `model` to FP8, in place, and return `model`.
+    """Round every `nn.Linear` and layer of experts in `model` to FP8, in place, and return it.
 
     The weights are then frozen. One warning names the layers that are left as they were.
 
@@ -47,11 +47,11 @@ def to_fp8(model: Model, *, block: Block = "row", filter: Filter = None) -> Mode
             input. Either pair names that last recipe.
         filter: is given each layer and its qualified name, and says whether to convert it.
     """
-    return _run("to_fp8", model, filter, [Quantize(Fp8Linear, fp8.format_of(block))])
+    return _run("to_fp8", model, filter, [Quantize(Fp8Linear, fp8.format_of(block), filter)])
 
 
 def to_int4(model: Model, *, group: int | str = 128, filter: Filter = None) -> Model:
-    """Round the weight of every `nn.Linear` in `model` to int4, in place, and return `model`.
+    """Round every `nn.Linear` and layer of experts in `model` to int4, in place, and return it.
 
     The weights are then frozen. One warning names the layers that are left as they were.
 
@@ -60,7 +60,8 @@ def to_int4(model: Model, *, group: int | str = 128, filter: Filter = None) -> M
             divide the inputs of each layer, or nothing is changed.
         filter: is given each layer and its qualified name, and says whether to convert it.
     """
-    return _run("to_int4", model, filter, [Quantize(FourBitLinear, four_bit.int4_format(group))])
+    format = four_bit.int4_format(group)
+    return _run("to_int4", model, filter, [Quantize(FourBitLinear, format, filter)])
 
 
 def revert(model: Model) -> Model:

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import activations
 from transformers.integrations import moe
 
 from gemmladder.lesson import HALF_TYPES, HOPPER
+from gemmladder.products import grouped, grouped_quantized
 from gemmladder.products.arguments import dtype_name
-from gemmladder.products.grouped import GATED_MULTIPLE, grouped_gate, grouped_gemm
 from gemmladder.pytorch.dispatching import Routes, collect, route, spread
+from gemmladder.pytorch.quantized_layers import frozen
+from gemmladder.pytorch.survey import expert_weights
 from gemmladder.runtime import gpu
 from gemmladder.torch_state import modes, private, usage
 from gemmladder.weights.quantized import QuantizedWeight
@@ -54,60 +55,41 @@ def forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Each token's experts, summed by their weights. An index that is no expert's adds nothing."""
-    flags = _flags_of(experts)
-    first = "gate_up_proj" if flags.has_gate else "up_proj"
-    up, down = getattr(experts, first), experts.down_proj
-    if isinstance(up, QuantizedWeight) or isinstance(down, QuantizedWeight):
-        usage.left_to_torch("experts", "quantised weights are gathered and decoded at each call")
-        arguments = experts, first, hidden_states, top_k_index, top_k_weights
-        if not modes.needs_gradient(hidden_states, top_k_weights, *experts.parameters()):
-            return _on_decoded(*arguments)
-        # The backward pass decodes them again, or else every layer's would be kept until then.
-        return checkpoint(_on_decoded, *arguments, use_reentrant=False, preserve_rng_state=False)
-    if _has_an_unknown_flag(experts) or not _suits_the_kernels(hidden_states, up, down):
+    first, second = expert_weights(experts)
+    up, down = getattr(experts, first), getattr(experts, second)
+    plain = [it for it in (up, down) if not _is_quantized(it)]
+    if _has_an_unknown_flag(experts) or (plain and not _suits_the_kernels(hidden_states, *plain)):
         return stock_forward(
             moe.ALL_EXPERTS_FUNCTIONS, experts, hidden_states, top_k_index, top_k_weights
         )
-    up, down, _ = modes.autocast(up, down, None)
-    up, down = (up, down) if flags.is_transposed else (up.mT, down.mT)
-    routes = route(top_k_index, len(up))
-
-    x = spread(hidden_states.to(up.dtype), routes)
-    if activation := fused_activation(experts):
-        inner = grouped_gate(x, up, routes.offsets, activation)
-    else:
+    routes = route(top_k_index, up.shape[0])
+    x, activation = hidden_states.to(modes.cast_type(up)), fused_activation(experts)
+    if plain or modes.may_be_differentiated(x, up):
+        inner = _project(experts, first, spread(x, routes), routes, activation)
+    else:  # FP8 may round each token once, before it is spread
+        inner = up.grouped(x, routes.offsets, activation, routes.tokens)
+    if not activation:
         usage.left_to_torch("experts", "a bias, or a gate that no kernel applies")
-        inner = _add_bias(experts, first, grouped_gemm(x, up, routes.offsets), routes)
-        inner = _activate(experts, inner)
-    y = _project_down(experts, inner, down, top_k_weights.flatten()[routes.order, None], routes)
+        inner = _activate(experts, _add_bias(experts, first, inner, routes))
+    y = _project_down(experts, inner, top_k_weights.flatten()[routes.order, None], routes)
     return collect(y, routes).to(hidden_states.dtype)
 
 
-class _Decoded:
-    """Stands in for a layer of experts, with some attributes of its own."""
-
-    def __init__(self, experts: Any, own: dict[str, Any]) -> None:
-        self.experts, self.own = experts, own
-
-    def __getattr__(self, name: str) -> Any:
-        return self.own[name] if name in self.own else getattr(self.experts, name)
+def _is_quantized(weight: Tensor) -> bool:
+    return isinstance(weight, QuantizedWeight) and weight.is_whole
 
 
-def _on_decoded(experts: Any, first: str, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-    """With fewer choices than experts, each choice decodes its own, and no other is decoded."""
-    flags, count = _flags_of(experts), experts.down_proj.shape[0]
-    names = [first, "down_proj", *[f"{first}_bias", "down_proj_bias"] * flags.has_bias]
-    needs_indices = flags.has_post_expert_norm or _has_an_unknown_flag(experts)
-    if needs_indices or not 0 < choices.numel() < count:
-        chosen = torch.arange(count, device=x.device)
-    else:
-        chosen = choices.flatten().clamp(0, count - 1)
-        own = torch.arange(choices.numel(), device=x.device).view_as(choices)
-        choices = own.where(choices == chosen.view_as(choices), -1)
-    decoded = {name: getattr(experts, name).index_select(0, chosen) for name in names}
-    return forward(
-        _Decoded(experts, {**decoded, "num_experts": chosen.shape[0]}), x, choices, weights
-    )
+def _project(
+    experts: Any, name: str, x: Tensor, routes: Routes, activation: str | None = None
+) -> Tensor:
+    weight = getattr(experts, name)
+    x = x.to(modes.cast_type(weight))
+    if _is_quantized(weight):
+        return frozen(weight.grouped(x, routes.offsets, activation), weight)
+    b = weight if _flags_of(experts).is_transposed else weight.mT
+    if activation:
+        return grouped.grouped_gate(x, b, routes.offsets, activation)
+    return grouped.grouped_gemm(x, b, routes.offsets)
 
 
 def stock_forward(
@@ -132,19 +114,17 @@ def stock_forward(
     return result
 
 
-def _project_down(
-    experts: Any, inner: Tensor, down: Tensor, weights: Tensor, routes: Routes
-) -> Tensor:
+def _project_down(experts: Any, inner: Tensor, weights: Tensor, routes: Routes) -> Tensor:
     """Each row's result, times the router's weight for it."""
-    flags, (count, inputs, outputs) = _flags_of(experts), down.shape
+    flags, down = _flags_of(experts), experts.down_proj
+    count, outputs = down.shape[0], down.shape[2 if flags.is_transposed else 1]
     # If all that is left is linear, the weights may go on whichever side of it is narrower.
     # But in fp16, small weights could make the projection's input underflow.
     linear = not (flags.has_bias or flags.has_post_expert_norm)
-    if linear and inputs < outputs and down.dtype == torch.bfloat16:
-        return grouped_gemm((inner * weights).to(down.dtype), down, routes.offsets)
+    if linear and inner.shape[1] < outputs and modes.cast_type(down) == torch.bfloat16:
+        return _project(experts, "down_proj", inner * weights, routes)
 
-    y = grouped_gemm(inner.to(down.dtype), down, routes.offsets)
-    y = _add_bias(experts, "down_proj", y, routes)
+    y = _add_bias(experts, "down_proj", _project(experts, "down_proj", inner, routes), routes)
     if flags.has_post_expert_norm:  # which need not leave a row of zeros as it is
         y = experts._apply_post_expert_norm(y, routes.experts.clamp(max=count - 1))
         y = y.masked_fill(routes.experts[:, None] >= count, 0)
@@ -155,13 +135,14 @@ def _has_an_unknown_flag(experts: Any) -> bool:
     return any(getattr(experts, name, usual) != usual for name, usual in _UNKNOWN_FLAGS.items())
 
 
-def _suits_the_kernels(x: Tensor, up: Tensor, down: Tensor) -> bool:
+def _suits_the_kernels(x: Tensor, first: Tensor, *others: Tensor) -> bool:
+    """For the weights that are not quantised. The quantised ones' product runs anywhere."""
     return (
-        all(type(tensor) in modes.PLAIN_TYPES for tensor in (x, up, down))
+        modes.are_plain(x, first, *others)
         and modes.is_on_gpu(x)
-        and up.dtype in modes.FLOATS
-        and down.dtype == up.dtype
-        and dtype_name(modes.cast_type(up)) in HALF_TYPES
+        and first.dtype in modes.FLOATS
+        and all(it.dtype == first.dtype for it in others)
+        and dtype_name(modes.cast_type(first)) in HALF_TYPES
         and _is_hopper(x.device)
     )
 
@@ -181,7 +162,12 @@ def fused_activation(experts: Any) -> str | None:
     flags = _flags_of(experts)
     plain = flags.has_gate and flags.is_concatenated and not flags.has_bias
     width = experts.down_proj.shape[1 if flags.is_transposed else 2]
-    if not (plain and _has_the_usual_gate(experts)) or width % GATED_MULTIPLE:
+    if not (plain and _has_the_usual_gate(experts)):
+        return None
+    if (
+        width
+        % (grouped_quantized if _is_quantized(experts.gate_up_proj) else grouped).GATED_MULTIPLE
+    ):
         return None
     function = experts.act_fn
     if isinstance(function, nn.Module):

@@ -26,7 +26,9 @@ from gemmladder.pytorch.fp8_layers import Fp8Linear
 from gemmladder.weights.checkpoints import matrices
 from gemmladder.weights.checkpoints.format import Format, Stored
 from gemmladder.weights.fp8 import Fp8Weight
-from gemmladder.weights.rearranged import Mxfp4Transposed
+from gemmladder.weights.transposed import TRANSPOSED
+
+HALVES = ("gate_proj", "up_proj")
 
 _SKIPPED = "@read with another tensor@"
 _ORDINARY = ("F16", "BF16", "F32", "F64")
@@ -105,23 +107,30 @@ class Loader:
 
     def _place(self, layer: str, keys: dict[str, str]) -> None:
         name, pattern = self._parameter_of(f"{layer}.weight" if min(keys)[0] == "." else layer)
-        if name is None:  # transformers reports it, unless the model is known to do without
-            return
-        source = self.sources[name]
-        source.layers[layer] = keys
-        if pattern is not None:
+        bands: Sequence[str] = ()
+        if name is None:
+            name, bands = self._experts_of(layer)
+        elif pattern is not None:
             converter = next(it for it in self.converters if pattern in it.source_patterns)
-            steps = [(type(it).__name__, getattr(it, "dim", None)) for it in converter.operations]
-            merges = steps in (
-                [("MergeModulelist", 0)],
-                [("MergeModulelist", 0), ("Concatenate", 1)],
-            )
-            if not (merges and _EXPERT.search(layer)):
+            if not ((bands := bands_of(converter)) and _EXPERT.search(layer)):
+                steps = ", ".join(type(it).__name__ for it in converter.operations)
                 raise ArgumentError(
-                    f"{layer} is quantised, but transformers makes {name} of it by "
-                    f"{', '.join(step for step, _ in steps)}, which needs an ordinary weight"
+                    f"{layer} is quantised, but transformers makes {name} of it by {steps}, "
+                    "which needs an ordinary weight"
                 )
-            source.bands = [re.findall(r"\w+", it)[-2] for it in converter.source_patterns]
+        if name is not None:  # or else transformers reports it, unless the model can do without
+            self.sources[name].layers[layer], self.sources[name].bands = keys, bands
+
+    def _experts_of(self, layer: str) -> tuple[str | None, Sequence[str]]:
+        """Quantisers store experts one by one, even if the model's own checkpoint does not."""
+        if found := _EXPERT.search(layer):
+            start, band = layer[: found.start()], found[2]
+            if name := self._parameter_of(f"{start}.{band}")[0]:
+                return name, [band]
+            if band in HALVES and (name := self._parameter_of(f"{start}.gate_up_proj")[0]):
+                if getattr(self._owner(name)[0], "is_concatenated", False):
+                    return name, HALVES
+        return None, ()
 
     def _is_unused(self, key: str) -> bool:
         """For a tensor that is in no quantised layer. Bare codes must not pass for a weight."""
@@ -157,8 +166,8 @@ class Loader:
         plain = [*self._matrices(source, tensors, shape)]
         try:
             weight = matrices.join(plain, shape, self.dtype)
-            if transposed and not isinstance(plain[0], _CAN_BE_TRANSPOSED[len(shape)]):
-                raise ArgumentError(f"{type(module).__name__} takes no {type(plain[0]).__name__}")
+            if transposed and len(shape) == 2 and isinstance(weight, Fp8Weight):
+                raise ArgumentError(f"{type(module).__name__} takes no Fp8")
         except ArgumentError as fault:
             raise ArgumentError(f"{name} cannot be loaded: {fault}") from None
 
@@ -167,9 +176,8 @@ class Loader:
             module.__class__ = Fp8Linear if is_fp8 else quantized_layers.FourBitLinear
             module.format, (module.out_features, module.in_features) = type(weight), shape
         else:
-            weight = Mxfp4Transposed.around(weight) if transposed else weight  # type: ignore[arg-type]
+            weight = TRANSPOSED[type(weight)].around(weight) if transposed else weight
             quantized_layers.keep_quantized(module)
-            vars(module).setdefault("bands", {})[attribute] = source.bands
         setattr(module, attribute, parameter := nn.Parameter(weight, requires_grad=False))
         module._is_hf_initialized = True
         return parameter
@@ -217,7 +225,12 @@ class Loader:
         return self.model.get_submodule(path), attribute
 
 
-_CAN_BE_TRANSPOSED = {2: matrices.Int4, 3: matrices.Mxfp4}
+def bands_of(converter: Any) -> list[str]:
+    """The last words of the layers that it stacks, if that is all that it does."""
+    steps = [(type(it).__name__, getattr(it, "dim", None)) for it in converter.operations]
+    if steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+        return []
+    return [re.findall(r"\w+", it)[-2] for it in converter.source_patterns]
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from gemmladder.errors import ArgumentError
-from gemmladder.pytorch import survey
+from gemmladder.pytorch import quantized_experts, survey
 from gemmladder.pytorch.quantized_layers import KeepsQuantized, QuantizedLinear
 from gemmladder.pytorch.registration import NAME
 from gemmladder.weights import checkpoints
@@ -116,14 +116,14 @@ def _check_tensors(model: Any, is_its_own: bool, info: Mapping[str, Any]) -> lis
 
 
 def _choose_experts(model: nn.Module, kwargs: Mapping[str, Any]) -> list[str]:
-    """Ours decode only the experts that a call needs. Names whatever else holds such a weight."""
+    """Only ours multiply by experts as they are. Names whatever else holds a quantised weight."""
     slow = []
     for name, module in model.named_modules():
         if isinstance(module, KeepsQuantized) and not isinstance(module, QuantizedLinear):
-            if not hasattr(module, "is_transposed"):
+            if not survey.expert_weights(module):
                 slow.append((name, f"{type(module).__name__} decodes its weight at each call"))
             elif kwargs.get("experts_implementation") is None:
-                module.config._experts_implementation = NAME  # type: ignore[union-attr]
+                quantized_experts.adopt(module)
     return survey.unreached(slow)
 
 

@@ -91,7 +91,11 @@ class FourBitLinear(QuantizedLinear):
 
 
 def _multiply(x: Tensor, weight: QuantizedWeight, bias: Any, activation: str | None) -> Tensor:
-    result = weight.linear(x, bias, activation)
+    return frozen(weight.linear(x, bias, activation), weight)
+
+
+def frozen(result: Tensor, weight: Tensor) -> Tensor:
+    """The `result` of a product with a quantised weight, which must not be trained through it."""
     return _Untrainable.apply(result, weight) if weight.requires_grad else result
 
 

@@ -76,10 +76,17 @@ class Quantizer(quantizers.HfQuantizer):  # type: ignore[misc]
             return None, {}
         state = model.state_dict()
         ours = {name: x for name, x in state.items() if isinstance(x, QuantizedWeight)}
-        layers = {name: _layers_of(model, name, weight) for name, weight in ours.items()}
+        layers: dict[str, list[str]] = {}
         schemes: dict[str, matrices.Scheme] = {}
+        usual = conversion_mapping.get_model_conversion_mapping(model)
         for name, weight in ours.items():
-            schemes |= dict.fromkeys(layers[name], matrices.scheme_of(weight))
+            if weight.is_meta:
+                raise ArgumentError(
+                    f"{name} is offloaded, so it cannot be saved: use no device_map"
+                )
+            scheme = matrices.scheme_of(weight)
+            layers[name] = _layers_of(model, name, weight, scheme, usual)
+            schemes |= dict.fromkeys(layers[name], scheme)
         if not schemes:
             vars(model.config).pop("quantization_config", None)
             return None, {}
@@ -117,19 +124,31 @@ def _multiplies(module: nn.Module) -> bool:
     return is_matrix or (is_experts and not isinstance(batches[0], QuantizedWeight))
 
 
-def _layers_of(model: Any, name: str, weight: QuantizedWeight) -> list[str]:
-    """The names under which a checkpoint holds this parameter."""
-    path, _, attribute = name.rpartition(".")
-    if weight.is_meta:
-        raise ArgumentError(f"{name} is offloaded, so it cannot be saved: use no device_map")
-    if bands := getattr(model.get_submodule(path), "bands", {}).get(attribute):
+def _layers_of(
+    model: Any, name: str, weight: QuantizedWeight, scheme: matrices.Scheme, usual: list[Any]
+) -> list[str]:
+    """The names under which a checkpoint holds this parameter. `usual` converts stock ones."""
+    if weight.ndim == 3 and scheme.type != "mxfp4":
+        path, _, attribute = name.rpartition(".")
+        experts, converter = model.get_submodule(path), _converter_of(name, usual)
+        halves = attribute == "gate_up_proj" and getattr(experts, "is_concatenated", True)
+        bands = (converter and loading.bands_of(converter)) or (halves and loading.HALVES)
+        rows = weight.shape[2 if getattr(experts, "is_transposed", False) else 1]
+        if not bands or (len(bands) > 1 and scheme.group == (128, 128) and rows % 256):
+            bands = [attribute]  # or else a block would lie in both halves
         return [f"{path}.{i}.{band}" for i in range(len(weight)) for band in bands]
     used = getattr(model, "_weight_conversions", None)
-    for it in conversion_mapping.get_model_conversion_mapping(model) if used is None else used:
-        if isinstance(it, core_model_loading.WeightConverter):
-            if it.reverse_transform().rename_source_key(name)[1]:
-                raise ArgumentError(
-                    f"transformers rearranges {name} when it saves it, which needs an ordinary "
-                    "weight: filter that layer out, or use torch.save(model.state_dict(), ...)"
-                )
+    if _converter_of(name, usual if used is None else used):
+        raise ArgumentError(
+            f"transformers rearranges {name} when it saves it, which needs an ordinary "
+            "weight: filter that layer out, or use torch.save(model.state_dict(), ...)"
+        )
     return [name.removesuffix(".weight")]
+
+
+def _converter_of(name: str, conversions: list[Any]) -> Any:
+    """The one that makes this parameter, if any."""
+    converters = (it for it in conversions if isinstance(it, core_model_loading.WeightConverter))
+    return next(
+        (it for it in converters if it.reverse_transform().rename_source_key(name)[1]), None
+    )

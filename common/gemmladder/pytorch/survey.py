@@ -55,6 +55,13 @@ def multiplies(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or bool(matrices_of(module))
 
 
+def expert_weights(module: nn.Module) -> tuple[str, ...]:
+    """The names of its two projections, or none unless it takes an `experts_implementation`."""
+    names = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+    takes_one = hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+    return names if takes_one and all(hasattr(module, name) for name in names) else ()
+
+
 def adapters(modules: Mapping[str, nn.Module]) -> set[nn.Module]:
     """All that peft has added to a model. Each of its wrappers names the children that hold it."""
     return {
@@ -66,12 +73,12 @@ def adapters(modules: Mapping[str, nn.Module]) -> set[nn.Module]:
     }
 
 
-def why_not_plain(layer: nn.Module) -> str | None:
+def why_not_plain(layer: nn.Module, name: str = "weight") -> str | None:
     """Why a new class would not put this layer's product on the kernels."""
     if "forward" in vars(layer):
         return "a hook has replaced forward"
-    if type(layer.weight) not in modes.PLAIN_TYPES:
-        return f"the weight is a {type(layer.weight).__name__}"
+    if type(weight := getattr(layer, name)) not in modes.PLAIN_TYPES:
+        return f"the weight is a {type(weight).__name__}"
     return None
 
 

@@ -101,14 +101,15 @@ class FourBitWeight(QuantizedWeight):
         up_rows = None if up is None else up.packed_rows()
         return routing.call(FOUR_BIT, options, x, self.packed_rows(), up_rows, bias)[0]
 
-    def grouped(
-        self, x: Tensor, offsets: Tensor, activation: str | None = None,
-        tokens: Tensor | None = None,
+    @classmethod
+    def multiply_groups(
+        cls, parts: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype,
+        x: Tensor, offsets: Tensor, activation: str | None, tokens: Tensor | None,
     ) -> Tensor:  # fmt: skip
-        it = self.packing_of(self.whole[0], x.dtype if self.mxfp4 else self.dtype)
+        it = cls.packing_of(shape, x.dtype if cls.mxfp4 else dtype)
         x = x if tokens is None else x.index_select(0, tokens)
         options = grouped_quantized.Options(it, activation)
-        return grouped_quantized.multiply(options, x, self.packed, None, offsets, None)
+        return grouped_quantized.multiply(options, x, parts[0], None, offsets, None)
 
     def packed_rows(self) -> Tensor | None:
         """The words of a matrix that the kernel can take: a whole one, or rows from a 64th on."""

@@ -1,5 +1,6 @@
 """FP8: e4m3 codes, each of which stands for itself times an fp32 scale."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -42,12 +43,13 @@ class Fp8Weight(QuantizedWeight):
     def linear(self, x: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
         return fp8_linear(x, self.codes, self.scales, bias, self.block, activation)
 
-    def grouped(
-        self, x: Tensor, offsets: Tensor, activation: str | None = None,
-        tokens: Tensor | None = None,
+    @classmethod
+    def multiply_groups(
+        cls, parts: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype,
+        x: Tensor, offsets: Tensor, activation: str | None, tokens: Tensor | None,
     ) -> Tensor:  # fmt: skip
-        options = grouped_quantized.Options(self.block, activation)
-        return grouped_quantized.multiply(options, x, self.codes, self.scales, offsets, tokens)
+        options = grouped_quantized.Options(cls.block, activation)
+        return grouped_quantized.multiply(options, x, *parts, offsets, tokens)
 
     @classmethod
     def from_checkpoint(cls, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Self:

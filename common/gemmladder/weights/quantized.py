@@ -7,7 +7,8 @@
 | moves it to a device | another of these, on copies |
 | writes to it, or to a view | the decoded matrix, which is then encoded again, in place |
 
-A format is a subclass that names its `PARTS` and defines `encode`, `decode` and `linear`.
+A format is a subclass that names its `PARTS` and defines `encode`, `decode`, `linear` and
+`multiply_groups`.
 """
 
 import copy
@@ -22,7 +23,6 @@ from gemmladder.torch_state import modes, private, usage
 
 _aten = torch.ops.aten
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_AT_ONCE = 2**27  # of a batch's weights are decoded at a time, which bounds their copies in fp32
 _NO_MEMORY = 1 << 62  # no address has this bit
 
 
@@ -74,6 +74,14 @@ class QuantizedWeight(Tensor):
         With `activation`, the outputs' first half gates the second. With `tokens`, the rows are
         `x[tokens]`.
         """
+        return self.multiply_groups(self.parts, *self.whole, x, offsets, activation, tokens)
+
+    @classmethod
+    def multiply_groups(
+        cls, parts: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype,
+        x: Tensor, offsets: Tensor, activation: str | None, tokens: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        """`grouped`, for the weight that these parts encode."""
         raise NotImplementedError
 
     # Making one
@@ -145,23 +153,7 @@ class QuantizedWeight(Tensor):
             if args[0].is_whole or args[1].itemsize == 1:  # spares a rounding, or is refused
                 args[0]._store(args[1].expand(args[0].shape))
                 return args[0]
-        if func is _aten.index_select.default and args[1] == 0 and args[0]._is_a_batch():
-            return args[0]._decode_some(args[2].view(-1))
         return _on_decoded(func, args, kwargs)
-
-    def _is_a_batch(self) -> bool:
-        """Whether it holds several matrices, each with parts of its own."""
-        return self.ndim == 3 and self.is_whole and all(len(it) == len(self) for it in self.parts)
-
-    def _decode_some(self, chosen: Tensor) -> Tensor:
-        def decoded(some: Tensor) -> Tensor:
-            parts = [it.view(_BITS[it.itemsize])[some].view(it.dtype) for it in self.parts]
-            shape = (some.shape[0], *self.shape[1:])
-            return self.from_parts(parts, shape, self.dtype).decode().to(self.dtype)
-
-        step = -(-_AT_ONCE // max(1, self.shape[1:].numel()))
-        pieces = [decoded(some) for some in chosen.split(step)]
-        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def _viewed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def wrap(view: Tensor) -> Tensor:

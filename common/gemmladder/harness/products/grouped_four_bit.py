@@ -39,14 +39,14 @@ class QuantizedGroupsCase(GroupedCase):
         """Groups that are empty, short and tall, rows left over, and a K that wraps the ring."""
         m, n = constants["TILE_M"], constants["TILE_N"]
         deep = 17 * constants.get("TILE_K", 128) + 32
-        gated = cls(m + 9, 384, deep, groups=3, form="gated", left_over=5)
-        cases = [
+        plain: list[Case] = [
             cls(3 * m + 40, 2 * n - 8, deep, groups=5, skew=2.0, left_over=21),
             replace(cls(70, n + 3, 165, groups=40), **cls.in_fp16()),
         ]
-        if "GATED" in constants:
-            cases = [gated] if constants["GATED"] else cases
-        return [case.suited_to(constants) for case in cases + [gated] * ("GATED" not in constants)]
+        gated = cls(m + 9, 384, deep, groups=3, form="gated", left_over=5)
+        cases = [] if constants.get("GATED") else plain
+        cases += [gated] if constants.get("GATED") or constants.get("STRIPS") == 2 else []
+        return [case.suited_to(constants) for case in cases]
 
     @staticmethod
     def in_fp16() -> dict[str, Any]:

@@ -56,10 +56,8 @@ class GroupedFp8Case(QuantizedGroupsCase):
 
     @classmethod
     def ragged(cls, constants: Constants) -> list[Case]:
-        """Block scales too, unless the kernel does not promote."""
-        recipes = ("row", "block") if constants.get("PROMOTE", True) else ("row",)
         cases: list[Any] = super().ragged(constants)
-        return [replace(case, scales=it) for case in cases for it in recipes]
+        return [replace(case, scales=it) for case in cases for it in ("row", "block")]
 
     @staticmethod
     def in_fp16() -> dict[str, Any]:

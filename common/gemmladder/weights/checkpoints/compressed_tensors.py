@@ -105,11 +105,15 @@ class CompressedTensors(Format):
         symmetric, layers = all(it.zeros == (8, 8) for it in schemes.values()), defaultdict(list)
         for name, it in schemes.items():
             layers[it.type, it.group].append(name)
-        commonest = max(layers.values(), key=len)
-        groups = [
-            {"targets": ["Linear"] if names is commonest else names, **_scheme(*kind, symmetric)}
-            for kind, names in layers.items()
-        ]
+        dense = {
+            kind: [it for it in names if not _EXPERT.search(it)] for kind, names in layers.items()
+        }
+        commonest, groups = max(dense, key=lambda kind: len(dense[kind])), []
+        for kind, names in layers.items():
+            targets = ["Linear"] if kind == commonest else dense[kind]
+            if kind != commonest:
+                targets += sorted({_experts_pattern(it) for it in names if _EXPERT.search(it)})
+            groups.append({"targets": targets, **_scheme(*kind, symmetric)})
         formats = {it["format"] for it in groups}
         return {
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
@@ -120,6 +124,13 @@ class CompressedTensors(Format):
 
 
 _INTEGERS = (torch.int32, torch.int64)
+_EXPERT = re.compile(r"\.\w*experts\.\d+\.\w+$")
+
+
+def _experts_pattern(layer: str) -> str:
+    """For this projection in all of a layer's experts. A checkpoint may rename their parent."""
+    *start, _, experts, _, band = map(re.escape, layer.split("."))
+    return "re:" + r"\.".join((*start, r"\w+", experts, r"\d+", band)) + "$"
 
 
 def _scheme(type: str, group: Any, symmetric: bool) -> dict[str, Any]:

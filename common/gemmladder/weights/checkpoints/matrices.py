@@ -10,7 +10,8 @@ from gemmladder.errors import ArgumentError
 from gemmladder.planning.quantization import Block
 from gemmladder.weights import four_bit, fp8
 from gemmladder.weights.quantized import QuantizedWeight
-from gemmladder.weights.rearranged import REORDERED, Int4Reordered, Mxfp4Transposed
+from gemmladder.weights.reordered import REORDERED, Int4Reordered
+from gemmladder.weights.transposed import Transposed
 
 
 class Int4(NamedTuple):
@@ -66,6 +67,8 @@ def join(matrices: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> Q
     if len(shape) == 2:
         return weights[0]
     parts = [torch.stack(it) for it in zip(*(weight.parts for weight in weights), strict=True)]
+    if isinstance(weights[0], Int4Reordered) and (parts[1] == parts[1][:, :1]).all():
+        parts[1] = parts[1][:, :1].contiguous()  # as a rule, since the bands share their input
     return type(weights[0]).from_parts(parts, shape, dtype)
 
 
@@ -112,7 +115,7 @@ def _concatenated(tensors: Sequence[Tensor]) -> Tensor:
 
 def split(weight: QuantizedWeight, bands: int = 1) -> Iterator[Matrix]:
     """Undoes `join`: each expert's rows, in equal `bands`."""
-    if isinstance(weight, Mxfp4Transposed):
+    if isinstance(weight, Transposed):
         weight = weight.as_packed()
     batch = weight.parts if weight.ndim == 3 else [part[None] for part in weight.parts]
     for parts in zip(*batch, strict=True):
@@ -132,6 +135,8 @@ def split(weight: QuantizedWeight, bands: int = 1) -> Iterator[Matrix]:
 
 
 def scheme_of(weight: QuantizedWeight) -> Scheme:
+    if isinstance(weight, Transposed):
+        weight = weight.as_packed()
     if isinstance(weight, fp8.Fp8Weight):
         return Scheme("fp8", weight.block)
     if not isinstance(weight, four_bit.Int4Weight):

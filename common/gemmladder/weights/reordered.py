@@ -1,19 +1,19 @@
-"""4-bit weights that checkpoints hold in another order than the model's: act-order, and gpt-oss."""
+"""int4 with act-order, whose groups are scattered over the inputs."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from gemmladder.activations import gate
 from gemmladder.weights import four_bit
-from gemmladder.weights.four_bit import FourBitWeight, Int4Weight, Mxfp4Weight
+from gemmladder.weights.four_bit import FourBitWeight, Int4Weight
 from gemmladder.weights.quantized import QuantizedWeight, View
 
 
 class Int4Reordered(Int4Weight):
-    """With act-order, a group's inputs are scattered. So the columns are packed sorted by group."""
+    """The columns are packed sorted by group, and each call sorts its input likewise."""
 
     PARTS = ("packed", "order")  # type: ignore[assignment]
     order: Tensor  # (..., bands, K): the input of each packed column, in equal bands of the rows
@@ -46,6 +46,27 @@ class Int4Reordered(Int4Weight):
             x = x.index_select(-1, self.order[0])
         return super().linear(x, bias, activation, batch_invariant)
 
+    @classmethod
+    def multiply_groups(
+        cls, parts: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype,
+        x: Tensor, offsets: Tensor, activation: str | None, tokens: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        """A row takes its expert's order. Where the bands differ, each needs a product."""
+        packed, orders = parts
+        x = x if tokens is None else x.index_select(0, tokens)
+        rows = torch.arange(x.shape[0], device=x.device, dtype=offsets.dtype)
+        experts = torch.bucketize(rows, offsets, right=True).clamp(max=shape[0] - 1)
+        bands, plain = orders.shape[1], four_bit.int4_format(cls.group)
+
+        def product(band: int, activation: str | None) -> Tensor:
+            ordered = x.gather(1, orders[:, band].long().index_select(0, experts))
+            return plain.multiply_groups([packed], shape, dtype, ordered, offsets, activation, None)
+
+        if bands == 1:
+            return product(0, activation)
+        results = [product(band, None).chunk(bands, 1)[band] for band in range(bands)]
+        return gate(activation, *results) if activation else torch.cat(results, 1)
+
     def packed_rows(self) -> Tensor | None:
         return super().packed_rows() if self.order.shape[:-1] == (1,) else None
 
@@ -53,7 +74,7 @@ class Int4Reordered(Int4Weight):
         return self.around(self.as_packed().with_type(dtype), self.order)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _reduced(self, self.as_packed())
+        return reduced(self, self.as_packed())
 
 
 class Int4ReorderedBy32(Int4Reordered):
@@ -71,39 +92,14 @@ class Int4ReorderedBy128(Int4Reordered):
 REORDERED = {it.group: it for it in (Int4ReorderedBy32, Int4ReorderedBy64, Int4ReorderedBy128)}
 
 
-class Mxfp4Transposed(QuantizedWeight):
-    """(..., K, N), as gpt-oss's experts are. The groups still run along K."""
-
-    PARTS: ClassVar = ("packed",)
-
-    @classmethod
-    def around(cls, transpose: FourBitWeight) -> Self:
-        *batch, n, k = transpose.shape
-        return cls.from_parts(transpose.parts, (*batch, k, n), transpose.dtype)
-
-    def as_packed(self) -> Mxfp4Weight:
-        (*batch, k, n), dtype = self.whole
-        return Mxfp4Weight.from_parts(self.parts, (*batch, n, k), dtype)
-
-    @classmethod
-    def encode(cls, matrix: Tensor) -> tuple[Tensor]:
-        return Mxfp4Weight.encode(matrix.mT.contiguous())
-
-    def decode(self) -> Tensor:
-        return self.as_packed().decode().mT.contiguous()
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _reduced(self, self.as_packed())
-
-
-def _reduced(weight: QuantizedWeight, packed: FourBitWeight) -> tuple[Any, ...]:
+def reduced(weight: QuantizedWeight, packed: QuantizedWeight) -> tuple[Any, ...]:
     """`packed` pickles itself, in an order that every release can read."""
     kind, _, *others = QuantizedWeight.__reduce_ex__(weight, None)[1]
-    return _unpickled, (kind, packed, weight.parts[1:], *others)
+    return _unpickled, (kind, packed, weight.parts[len(packed.parts) :], *others)
 
 
 def _unpickled(
-    kind: type[QuantizedWeight], packed: FourBitWeight, others: Sequence[Tensor],
+    kind: type[QuantizedWeight], packed: QuantizedWeight, others: Sequence[Tensor],
     shape: Sequence[int], dtype: torch.dtype, view: tuple[Any, ...], trains: bool | None,
 ) -> Tensor:  # fmt: skip
     """Pickles name this function and each format's class."""
@@ -111,4 +107,4 @@ def _unpickled(
     return weight if trains is None else nn.Parameter(weight, trains)
 
 
-torch.serialization.add_safe_globals([_unpickled, Mxfp4Transposed, *REORDERED.values()])
+torch.serialization.add_safe_globals([_unpickled, *REORDERED.values()])
