@@ -49,6 +49,7 @@ BLOCKS: dict[str, Callable[..., str]] = {
     "speed": lessons.speed,
     "step": steps.step,
     "headline": performance.headline,
+    "tuned": performance.tuned,
     "ladder": performance.ladder,
     "means": performance.means,
     "losses": performance.losses,

@@ -1,6 +1,7 @@
 """The summaries in docs/, and the tables of every product in benchmarks/results/README.md."""
 
 import json
+import statistics
 from collections.abc import Iterator
 
 from gemmladder.course.bench import suite
@@ -18,6 +19,7 @@ RUNS = (
 
 _CONTENDERS = {
     "gemm": "Ours",
+    "tuned": "Tuned",
     "no_pdl": "Dependent launch off",
     "padded": "Padded cuBLAS",
     "quack": "quack",
@@ -72,6 +74,8 @@ def ladder(results: Results) -> str:
 def headline(results: Results, run: str = "drawn") -> str:
     """Each group of the drawn products: its mean, its worst, and the share that cuBLAS wins."""
     rows = _on_gpu(results, run)
+    means = suite.means(rows)
+    tuned = ["Mean with `tune()`"] * any("tuned" in mean for mean in means.values())
 
     def line(group: str, mean: dict[str, float]) -> list[str]:
         if "gemm" not in mean:
@@ -79,11 +83,29 @@ def headline(results: Results, run: str = "drawn") -> str:
         ratios = [row["ratio"]["gemm"] for row in rows if row["group"] == group]
         figures = (f"{figure:.2f}" for figure in (mean["gemm"], min(ratios), max(ratios)))
         lost = sum(map(markdown.is_loss, ratios)) / len(ratios)
-        return [_GROUPS[group], str(len(ratios)), *figures, f"{lost:.0%}"]
+        with_tune = [f"{mean['tuned']:.2f}"] if "tuned" in mean else []
+        return [_GROUPS[group], str(len(ratios)), *figures, f"{lost:.0%}", *with_tune]
 
     card = results.read(run)["machine"]["gpu"]
-    columns = (card, "Shapes", "Geometric mean", "Worst", "Best", "Share that lose")
-    return table(columns, (line(*item) for item in suite.means(rows).items()))
+    columns = (card, "Shapes", "Geometric mean", "Worst", "Best", "Share that lose", *tuned)
+    return table(columns, (line(*item) for item in means.items()))
+
+
+def tuned(results: Results) -> str:
+    """What `tune()` gains on the drawn products of 80 rows and more."""
+    groups = ("prefill", "training", "batched decode")
+    rows = [row.get("ratio", {}) for row in _on_gpu(results, "drawn") if row["group"] in groups]
+    if not (rows := [ratios for ratios in rows if "tuned" in ratios]):
+        raise NotMeasured("tuned")
+
+    def line(title: str, name: str) -> list[str]:
+        ratios = [it[name] for it in rows]
+        figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
+        return [title, str(len(ratios)), *map(ratio, figures)]
+
+    card = results.read("drawn")["machine"]["gpu"]
+    columns = (card, "Shapes", "Geometric mean", "Worst", "Best")
+    return table(columns, [line("Untuned", "gemm"), line("Tuned", "tuned")])
 
 
 def means(results: Results, run: str, *groups: str) -> str:

@@ -167,6 +167,13 @@ def test_the_headline_and_the_scatter_show_every_drawn_product(
     assert block("headline", results).count("| 3 | 0.80 | 0.80 | 0.80 | 100% |") == 2
     assert scatter.scatter(results).count("<circle") == 6
 
+    document = results.read("drawn")
+    for row, tuned in zip(document["rows"], (1.0, 2.0, 1.0, 2.0, 8.0, 2.0), strict=True):
+        row["ratio"]["tuned"] = tuned
+    results.path("drawn").write_text(json.dumps(document))
+    assert block("headline", results).count("| 3 | 0.80 | 0.80 | 0.80 | 100% | 2.00 |") == 2
+    assert "| Tuned | 3 | 2.000 | 1.000 | 8.000 |" in block("tuned", results)
+
 
 @pytest.mark.parametrize(
     ("run", "groups"), [("drawn", models.GROUPS), ("drawn_others", models.OTHER_GROUPS)]
