@@ -20,6 +20,7 @@ import tooling
 from publishing import (
     chart,
     drawn,
+    experts,
     int4,
     lessons,
     performance,
@@ -59,6 +60,8 @@ BLOCKS: dict[str, Callable[..., str]] = {
     "host": performance.host,
     "model": performance.model,
     "int4": int4.block,
+    "quantized_experts": experts.quantized,
+    "precompile_time": performance.precompile_time,
     "perplexity": performance.perplexity,
     "sanitizers": performance.sanitizers,
     "machines": performance.machines,

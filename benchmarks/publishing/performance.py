@@ -14,7 +14,7 @@ from publishing.results import NotMeasured, Results
 RUNS = (
     "drawn", "drawn_others", "bench", "awkward", "cliffs", "ladder", "models", "invariant",
     "llama_fp8", "experts", "planner_sweep", "experiments", "counters", "sanitize", "steps",
-    "timelines", "fp32", "int4",
+    "timelines", "fp32", "int4", "quantized_experts", "precompile_time",
 )  # fmt: skip
 
 _CONTENDERS = {
@@ -229,6 +229,15 @@ def sanitizers(results: Results) -> str:
     if failed:
         return "\n".join([f"Of {subject}, these are not clean:\n", *failed])
     return f"All {len(rows)} runs are clean: {subject}."
+
+
+def precompile_time(results: Results) -> str:
+    document = results.read("precompile_time")
+    lines = (
+        [row["model"], str(row["kernels"]), f"{row['cold']:.0f} s", f"{row['warm']:.0f} s"]
+        for row in document["rows"]
+    )
+    return table((f"On {document['cores']} cores", "Kernels", "Empty cache", "Again"), lines)
 
 
 def machines(results: Results) -> str:

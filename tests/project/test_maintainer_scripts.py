@@ -6,8 +6,13 @@ import sys
 import counters
 import experiments
 import pytest
+import quantized_experts
 import sanitize
+import stand_ins
 import tooling
+import torch
+from publishing import experts
+from publishing.results import Results
 
 from gemmladder import catalog
 from gemmladder.harness import resources
@@ -118,3 +123,24 @@ def test_a_sanitizer_that_hangs_is_stopped(fake_gpu, fake_tool, tmp_path, capsys
         sanitize.main(["01 TILE_M=8"], tmp_path / "out.json", timeout=3)
     assert "01-naive TILE_M=8, memcheck: clean" in capsys.readouterr().out
     assert rows_of(tmp_path / "out.json")[0]["output"][-1] == "stopped after 3 s"
+
+
+@torch.no_grad()
+def test_quantized_experts_are_checked_timed_and_published(monkeypatch, tmp_path):
+    def race(entrants, sets, method):
+        return {name: 10.0 if "bf16" in name else 4.0 for name in entrants}
+
+    stand_ins.emulate_gpu(monkeypatch)
+    monkeypatch.setattr(quantized_experts.timing, "race", race)
+    monkeypatch.setattr(quantized_experts.trial, "prepare_gpu", lambda seconds: None)
+    monkeypatch.setattr(quantized_experts, "TOKENS", (1, 9))
+    monkeypatch.setattr(quantized_experts.grouped_quantized, "MANY_BYTES", 1000)
+    rows = []
+    for is_gpt_oss in (False, True):
+        model = quantized_experts.Model(4, 2, 64, 64, is_gpt_oss)
+        layers = quantized_experts.layers_of(model, "cpu")
+        rows += [{"model": "tiny", **row} for row in quantized_experts.measure(model, layers)]
+    document = {"machine": {"gpu": "H100"}, "rows": rows}
+    (tmp_path / "quantized_experts.json").write_text(json.dumps(document))
+    text = experts.quantized(Results(tmp_path), "products")
+    assert "| tiny, 9 tokens | 10.00 µs | 2.500 (2.50) | 2.500 (2.50) | 2.500 | 2.500 |" in text

@@ -107,7 +107,7 @@ def test_it_compiles_whole_and_runs_in_other_types(device, format):
 def test_rounding_tokens_before_they_are_spread_gives_the_same_bits(device, format, monkeypatch):
     experts = CONVERTERS[format](layer(device, **KINDS["fused"]))
     afterwards = experts(*inputs(experts.down_proj))
-    monkeypatch.setattr(grouped_quantized, "_MANY_BYTES", 0)
+    monkeypatch.setattr(grouped_quantized, "MANY_BYTES", 0)
     assert torch.equal(experts(*inputs(experts.down_proj)), afterwards)
 
 

@@ -32,7 +32,7 @@ from gemmladder.runtime import gpu
 from gemmladder.torch_state import modes, usage
 
 GATED_MULTIPLE = ROWS  # of a gated result's width, so that the up projection starts a tile
-_MANY_BYTES = 2**23  # of spread rows, from which halving their traffic pays for one more kernel
+MANY_BYTES = 2**23  # of spread rows, from which halving their traffic pays for one more kernel
 _AT_ONCE = 2**26  # weights are decoded by torch at a time
 
 
@@ -165,7 +165,7 @@ def _rounded_first(options: Options, tensors: Tensors, outs: Sequence[Tensor]) -
     """A row's codes and scales are its token's, so either order gives the same bits."""
     x, codes, scales, offsets, tokens = tensors
     rounding = quantize.Options(input_block(options.format))  # type: ignore[arg-type]
-    if tokens is None or len(tokens) * x.shape[1] * x.itemsize < _MANY_BYTES:
+    if tokens is None or len(tokens) * x.shape[1] * x.itemsize < MANY_BYTES:
         a, scale_a = launching.launch(quantize.QUANTIZE, rounding, (_rows(x, tokens),))
     else:
         a, scale_a = launching.launch(quantize.QUANTIZE, rounding, (x,))
