@@ -463,6 +463,7 @@ class TestTransforms:
                 function(forward_ad.make_dual(a, a))
         with pytest.raises(ArgumentError, match="forward-mode"):
             torch.compile(jvp, backend="aot_eager")(lambda a: gemm(a, b))
+        torch.compiler.reset()  # or it would skip these frames in every later test
 
     def test_the_old_batched_gradients_are_refused(self, monkeypatch):
         stand_ins.emulate_gpu(monkeypatch)

@@ -13,7 +13,7 @@ from gemmladder.runtime import gpu
 from gemmladder.runtime.execution import Execution
 from gemmladder.runtime.overlap import OverlapCheck
 
-MAX_PREPARED = 8192
+MAX_PREPARED = 8192  # a call that is replayed takes two
 
 
 class Prepared:
