@@ -1,6 +1,6 @@
 """The product of `gemm()` and `linear()`: act(alpha * a @ b + beta * c)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -313,7 +313,7 @@ class EagerLinear(torch.autograd.Function):
         return None, of_x, of_weight, of_bias
 
 
-_apply_linear = bridge.applier(EagerLinear)
+_apply_linear: Callable[..., Tensor] = bridge.applier(EagerLinear)
 
 GEMM = register(
     Product(

@@ -40,11 +40,12 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         held = self._parameters  # `self.weight` would cost the host most of a microsecond
-        weight = held["weight"] if "weight" in held else self.weight  # noqa: SIM401
+        weight: Any = held["weight"] if "weight" in held else self.weight  # noqa: SIM401
         bias = held["bias"] if "bias" in held else self.bias  # noqa: SIM401
         arguments = input, weight, bias, self.activation, self.precision
         if (watch := patterns.watching(input)) is not None:  # a fused MLP's
-            return watch.project(self, linear_or_torch, arguments)
+            result: Tensor = watch.project(self, linear_or_torch, arguments)
+            return result
         return linear_or_torch(*arguments)
 
     def extra_repr(self) -> str:

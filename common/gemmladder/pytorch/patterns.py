@@ -42,7 +42,8 @@ class Recipe(NamedTuple):
     half: int | None = None  # while it is still one half of a layer's result
 
 
-_Places, _Recipes = tuple[int, ...], tuple[Recipe, ...]
+_Places = tuple[int, ...]
+_Recipes = tuple[Recipe, ...]
 
 
 class RunAgain(BaseException):
@@ -104,7 +105,8 @@ class Watch:
         """That of a value of ours. It has one use, so that a change in place can spoil no other."""
         if getattr(x, "watch", None) is not self:
             return None
-        recipe, self._recipes[x.place] = self._recipes[x.place], None
+        place: int = x.place
+        recipe, self._recipes[place] = self._recipes[place], None
         return recipe
 
     def _step(self, func: Any, args: Any, kwargs: Any, places: _Places, recipes: _Recipes) -> Any:
