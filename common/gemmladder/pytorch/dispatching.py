@@ -25,7 +25,8 @@ def route(choices: Tensor, count: int) -> Routes:
     experts, order = unsigned.sort(stable=True)
     every = torch.arange(count, device=choices.device, dtype=choices.dtype)
     offsets = torch.searchsorted(experts, every, right=True, out_int32=True)
-    rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    places = torch.arange(order.shape[0], device=order.device)
+    rows = torch.empty_like(order).scatter_(0, order, places)
     return Routes(experts, order, order // choices.shape[1], rows.view(choices.shape), offsets)
 
 

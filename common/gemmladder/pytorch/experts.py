@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
 from transformers import activations
 from transformers.integrations import moe
 
@@ -75,7 +77,7 @@ def forward(
     return collect(y, routes).to(hidden_states.dtype)
 
 
-def _is_quantized(weight: Tensor) -> bool:
+def _is_quantized(weight: object) -> bool:
     return isinstance(weight, QuantizedWeight) and weight.is_whole
 
 
@@ -86,10 +88,24 @@ def _project(
     x = x.to(modes.cast_type(weight))
     if _is_quantized(weight):
         return frozen(weight.grouped(x, routes.offsets, activation), weight)
-    b = weight if _flags_of(experts).is_transposed else weight.mT
-    if activation:
-        return grouped.grouped_gate(x, b, routes.offsets, activation)
-    return grouped.grouped_gemm(x, b, routes.offsets)
+
+    def product(x: Tensor, weight: Tensor) -> Tensor:
+        b = weight if _flags_of(experts).is_transposed else weight.mT
+        if activation:
+            return grouped.grouped_gate(x, b, routes.offsets, activation)
+        return grouped.grouped_gemm(x, b, routes.offsets)
+
+    # peft adds an adapter of experts to their weights. Each layer's sum would be kept in 16 bits
+    # until the backward pass, so that computes it again.
+    if parametrize.is_parametrized(experts, name) and modes.needs_gradient(x, weight):
+        steps = experts.parametrizations[name]
+        if _is_quantized(original := getattr(steps, "original", None)):
+            whole = nn.Sequential(*steps)
+            again: Tensor = checkpoint(
+                lambda x: product(x, whole(original)), x, use_reentrant=False
+            )
+            return again
+    return product(x, weight)
 
 
 def stock_forward(

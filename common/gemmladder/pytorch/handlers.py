@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gemmladder.pytorch import mlps, pretrained, quantized_experts, survey
 from gemmladder.pytorch.layers import Linear
 from gemmladder.pytorch.quantized_layers import QuantizedLinear
+from gemmladder.pytorch.registration import NAME
 from gemmladder.pytorch.survey import expert_weights
 from gemmladder.runtime import gpu
 from gemmladder.torch_state import modes
@@ -44,6 +45,9 @@ class UseKernels:
         for name, module in chosen.items():
             if isinstance(module, nn.TransformerEncoderLayer):
                 verdicts[name] = "in eval, TransformerEncoderLayer may bypass its layers"
+            elif expert_weights(module) and survey.multiplies(module):
+                if module.config._experts_implementation != NAME:  # type: ignore[union-attr]
+                    verdicts[name] = f'experts need experts_implementation="{NAME}"'
             elif survey.multiplies(module) and not isinstance(module, QuantizedLinear):
                 plain = type(module) is nn.Linear or isinstance(module, Linear)
                 verdicts[name] = survey.why_not_plain(module) if plain else _own_forward(module)
