@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import peft
 import pytest
 import stand_ins
 import torch
@@ -34,12 +35,13 @@ def in_fp8(n, k):
     return {".weight": codes, ".weight_scale_inv": scales}, codes.float() * scales
 
 
-def in_gptq(n, k):
+def in_gptq(n, k, order=None):
     def words(x):
         return (x.unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).int()
 
     codes, zeros = torch.randint(16, (n, k)), torch.randint(6, 10, (n, k // 32))
-    scales, groups = (torch.rand(n, k // 32) / 32).bfloat16(), torch.randperm(k) // 32
+    scales = (torch.rand(n, k // 32) / 32).bfloat16()
+    groups = (torch.randperm(k) if order is None else order) // 32
     tensors = {".qweight": words(codes).T, ".qzeros": words(zeros.T - 1), ".scales": scales.T}
     return tensors | {".g_idx": groups.int()}, (codes - zeros[:, groups]) * scales[:, groups]
 
@@ -138,8 +140,9 @@ CONVERTERS = {
         ("qwen3", "block", "mlp.experts.3.gate_up_proj.weight_scale_inv"),
         ("mixtral", "block", "block_sparse_moe.experts.3.w3.weight_scale_inv"),
         ("mixtral", "mixed", "block_sparse_moe.experts.3.w3.weight_packed"),
-        ("gpt-oss", "row", "mlp.experts.3.gate_up_proj.weight_scale"),
-        ("gpt-oss", "int4", "mlp.experts.3.down_proj.weight_packed"),
+        ("gpt-oss", "row", "mlp.experts.3.up_proj.bias"),
+        ("gpt-oss", "block", "mlp.experts.3.gate_up_proj.bias"),
+        ("gpt-oss", "int4", "mlp.experts.3.gate_proj.weight_packed"),
         ("granite", "int4", "block_sparse_moe.experts.3.gate_proj.weight_packed"),
     ],
 )
@@ -147,12 +150,76 @@ CONVERTERS = {
 def test_converted_experts_are_saved_one_by_one(model, converter, stored, tmp_path):
     config = copy.deepcopy(MODELS[model])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    for bias in (x for name, x in model.named_parameters() if name.endswith("_bias")):
+        bias.normal_()
     CONVERTERS[converter](model).save_pretrained(tmp_path / "first")
     assert sum(it.ndim == 3 for it in quantized(model).values()) == 2
     assert f"model.layers.0.{stored}" in (first := tensors_in(tmp_path / "first"))
     assert_same_bits(loaded := from_pretrained(tmp_path / "first"), model)
     loaded.save_pretrained(tmp_path / "second")
     assert tensors_in(tmp_path / "second").keys() == first.keys()
+
+
+@pytest.mark.filterwarnings("ignore:gemmladder")
+@torch.no_grad()
+def test_gpt_oss_as_quantisers_store_it_has_the_gate_in_its_even_columns(tmp_path):
+    model = transformers.GptOssForCausalLM(copy.deepcopy(MODELS["gpt-oss"])).bfloat16()
+    (experts := model.model.layers[0].mlp.experts).gate_up_proj_bias.normal_()
+    to_fp8(model).save_pretrained(tmp_path)
+    stored, up = tensors_in(tmp_path), "model.layers.0.mlp.experts.2.up_proj"
+    values = stored[f"{up}.weight"].float() * stored[f"{up}.weight_scale"]
+    assert torch.equal(values.bfloat16(), experts.gate_up_proj[2, :, 1::2].T)
+    assert torch.equal(stored[f"{up}.bias"], experts.gate_up_proj_bias[2, 1::2])
+    edit(tmp_path, lambda it: it.pop(f"{up}.bias"))
+    with pytest.raises(ArgumentError, match=f"lacks {up}.bias"):
+        from_pretrained(tmp_path)
+
+
+@torch.no_grad()
+def test_act_order_that_the_gate_and_up_share_keeps_them_one_product(tmp_path, monkeypatch):
+    def in_one_order(n, k):
+        return in_gptq(n, k, torch.randperm(k, generator=torch.Generator().manual_seed(k)))
+
+    right = make(tmp_path, CASES["mixtral-gptq"][0], GPTQ, in_one_order)
+    ours, theirs = (it.model.layers[0].mlp.experts for it in (from_pretrained(tmp_path), right))
+    x, (weights, choices) = torch.randn(9, 64).bfloat16(), torch.rand(9, 4).bfloat16().topk(2)
+    expected, launched = theirs(x, choices, weights), stand_ins.emulate_gpu(monkeypatch)
+    assert error(ours(x, choices, weights), expected) < 0.02
+    assert [it.activation for it in launched] == ["silu", None]
+
+
+@pytest.mark.filterwarnings("ignore:gemmladder")
+def test_lora_on_the_experts_themselves_keeps_no_sum_of_weights(monkeypatch):
+    def gradients(base):
+        torch.manual_seed(0)
+        targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        config = peft.LoraConfig(
+            target_modules=[], target_parameters=targets, init_lora_weights=False
+        )
+        adapted = peft.get_peft_model(base, config)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            loss = adapted(TOKENS, labels=TOKENS).loss
+        loss.backward()
+        return torch.cat([it.grad.flatten() for it in adapted.parameters() if it.requires_grad])
+
+    config, kept = copy.deepcopy(MODELS["mixtral"]), []
+    model = to_int4(transformers.MixtralForCausalLM(config).bfloat16(), group=32)
+    twin, launched = twin_of(model), stand_ins.emulate_gpu(monkeypatch)
+    ours = gradients(model)
+    assert not [it for it in kept if it.numel() in (4 * 256 * 64, 4 * 128 * 64)]
+    assert "19-grouped" in {it.source.name for it in launched}
+    assert error(ours, gradients(twin)) < 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+@torch.no_grad()
+def test_a_layer_is_offloaded_to_the_cpu(case, tmp_path):
+    make(tmp_path, *CASES[case])
+    places = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), 0)
+    offloaded = from_pretrained(tmp_path, device_map=places | {"model.layers": "cpu"})
+    right = from_pretrained(tmp_path, device_map="cuda")(TOKENS.cuda()).logits
+    assert torch.equal(offloaded(TOKENS.cuda()).logits, right)
 
 
 def test_gpt_oss_generates_compiles_and_trains(tmp_path):

@@ -23,6 +23,7 @@ from transformers.pytorch_utils import Conv1D
 from gemmladder.errors import ArgumentError
 from gemmladder.pytorch import quantized_layers
 from gemmladder.pytorch.fp8_layers import Fp8Linear
+from gemmladder.torch_state.modes import FLOATS
 from gemmladder.weights.checkpoints import matrices
 from gemmladder.weights.checkpoints.format import Format, Stored
 from gemmladder.weights.fp8 import Fp8Weight
@@ -46,6 +47,16 @@ class Source:
     @property
     def keys(self) -> list[str]:
         return [key for keys in self.layers.values() for key in keys.values()]
+
+    def expected(self, batch: Sequence[int]) -> list[str]:
+        """The layers that a parameter with these leading sizes needs, in order."""
+        layers = [*self.layers]
+        if self.bands:
+            start = _EXPERT.sub("", layers[0])
+            layers = [f"{start}.{i}.{it}" for i in range(*batch) for it in self.bands]
+        if strays := self.layers.keys() - layers:
+            raise ArgumentError(f"the model has no place for the checkpoint's {min(strays)}")
+        return layers
 
 
 class Loader:
@@ -118,8 +129,12 @@ class Loader:
                     f"{layer} is quantised, but transformers makes {name} of it by {steps}, "
                     "which needs an ordinary weight"
                 )
-        if name is not None:  # or else transformers reports it, unless the model can do without
-            self.sources[name].layers[layer], self.sources[name].bands = keys, bands
+        if name is None:  # transformers reports it, unless the model is known to do without
+            return
+        self.sources[name].layers[layer], self.sources[name].bands = keys, bands
+        if bands and f"{name}_bias" in self.state and f"{layer}.bias" in self.files:
+            biases = self.sources[f"{name}_bias"]
+            biases.layers[layer], biases.bands = {".bias": f"{layer}.bias"}, bands
 
     def _experts_of(self, layer: str) -> tuple[str | None, Sequence[str]]:
         """Quantisers store experts one by one, even if the model's own checkpoint does not."""
@@ -128,8 +143,7 @@ class Loader:
             if name := self._parameter_of(f"{start}.{band}")[0]:
                 return name, [band]
             if band in HALVES and (name := self._parameter_of(f"{start}.gate_up_proj")[0]):
-                if getattr(self._owner(name)[0], "is_concatenated", False):
-                    return name, HALVES
+                return name, HALVES
         return None, ()
 
     def _is_unused(self, key: str) -> bool:
@@ -154,9 +168,14 @@ class Loader:
         return size / int(self.state[name].numel())
 
     def load(self, name: str, shown: Tensor) -> nn.Parameter:
-        """Give a parameter its quantised weight, on the device of the tensor that was `shown`."""
+        """Give a parameter its value, on the device of the tensor that was `shown`."""
         (module, attribute), source = self._owner(name), self.sources[name]
-        shape = [*self.state[name].shape]
+        shape, alternate = [*self.state[name].shape], alternates(module, source.bands)
+        if source.bands and name.endswith("_bias"):
+            biases = self._biases(source, shape, shown.device)
+            biases = (biases.mT if alternate else biases).reshape(shape).to(self.state[name].dtype)
+            setattr(module, attribute, parameter := nn.Parameter(biases))
+            return parameter
         if len(shape) not in (2, 3):
             raise ArgumentError(f"{source.keys[0]} belongs to a quantised matrix: {name} is none")
         if transposed := isinstance(module, Conv1D) or getattr(module, "is_transposed", False):
@@ -165,6 +184,7 @@ class Loader:
         tensors |= self._read([key for key in source.keys if key not in tensors], shown.device)
         plain = [*self._matrices(source, tensors, shape)]
         try:
+            plain = [*map(matrices.interleave, plain[::2], plain[1::2])] if alternate else plain
             weight = matrices.join(plain, shape, self.dtype)
             if transposed and len(shape) == 2 and isinstance(weight, Fp8Weight):
                 raise ArgumentError(f"{type(module).__name__} takes no Fp8")
@@ -185,16 +205,9 @@ class Loader:
     def _matrices(
         self, source: Source, tensors: dict[str, Tensor], shape: Sequence[int]
     ) -> Iterator[matrices.Matrix]:
-        (*batch, n, k), layers = shape, [*source.layers]
-        if source.bands:
-            start, bands = _EXPERT.sub("", layers[0]), source.bands
-            layers, n = (
-                [f"{start}.{i}.{it}" for i in range(*batch) for it in bands],
-                n // len(bands),
-            )
-        if strays := source.layers.keys() - layers:
-            raise ArgumentError(f"the model has no place for the checkpoint's {min(strays)}")
-        for layer in layers:
+        *batch, n, k = shape
+        n //= len(source.bands) or 1
+        for layer in source.expected(batch):
             keys = source.layers.get(layer, {})
             found = [{suffix: tensors.pop(key) for suffix, key in keys.items()}]
             if batch and not source.bands:  # each tensor holds all the experts
@@ -210,6 +223,17 @@ class Loader:
                 if stored:
                     raise ArgumentError(f"the checkpoint has {keys[min(stored)]} beside its codes")
 
+    def _biases(self, source: Source, shape: Sequence[int], device: torch.device) -> Tensor:
+        """(experts, bands, outputs of each)"""
+        tensors, (count, n), bands = self._read(source.keys, device), shape, len(source.bands)
+        rows = [
+            Stored(key, {"": tensors[key]} if key in tensors else {}).take(
+                "", FLOATS, (n // bands,)
+            )
+            for key in (f"{layer}.bias" for layer in source.expected([count]))
+        ]
+        return torch.stack(rows).view(count, bands, -1)
+
     def _read(self, keys: Sequence[str], device: torch.device | str) -> dict[str, Tensor]:
         """Each shard is opened anew, so that the pages that were read leave the process."""
         tensors = {}
@@ -223,6 +247,11 @@ class Loader:
     def _owner(self, name: str) -> tuple[Any, str]:
         path, _, attribute = name.rpartition(".")
         return self.model.get_submodule(path), attribute
+
+
+def alternates(experts: nn.Module, bands: Sequence[str]) -> bool:
+    """Whether the model holds two bands with their rows in turn, as gpt-oss does."""
+    return len(bands) == 2 and not getattr(experts, "is_concatenated", True)
 
 
 def bands_of(converter: Any) -> list[str]:

@@ -15,6 +15,7 @@ from gemmladder.pytorch.registration import NAME
 from gemmladder.torch_state import modes
 from gemmladder.weights import checkpoints
 from gemmladder.weights.checkpoints import matrices
+from gemmladder.weights.checkpoints.format import Format
 from gemmladder.weights.quantized import QuantizedWeight
 
 
@@ -96,18 +97,31 @@ class Quantizer(quantizers.HfQuantizer):  # type: ignore[misc]
         format = checkpoints.format_for(schemes, left, method)
 
         for name in ours:
-            weight = state.pop(name)
-            count = len(weight) if weight.ndim == 3 else 1
-            plain = matrices.split(weight, max(1, len(layers[name]) // count))
-            if weight.ndim == 3 and layers[name] == [name]:  # each tensor holds all the experts
-                experts = [format.write(name, it) for it in plain]
-                written = {name: {it: torch.stack([x[it] for x in experts]) for it in experts[0]}}
-            else:
-                written = {it: format.write(it, next(plain)) for it in layers[name]}
-            for layer, tensors in written.items():
+            module = model.get_submodule(name.rpartition(".")[0])
+            for layer, tensors in _written(module, name, layers[name], format, state).items():
                 state |= {layer + suffix: _own_copy(x) for suffix, x in tensors.items()}
         self.quantization_config = model.config.quantization_config = Config(format.config)
         return state, {}
+
+
+def _written(
+    module: nn.Module, name: str, layers: list[str], format: Format, state: dict[str, Any]
+) -> dict[str, dict[str, Tensor]]:
+    """Each layer's tensors, by suffix. What they replace is taken out of `state`."""
+    weight = state.pop(name)
+    if layers == [name] and weight.ndim == 3:  # each tensor holds all the experts
+        experts = [format.write(name, it) for it in matrices.split(weight)]
+        return {name: {it: torch.stack([x[it] for x in experts]) for it in experts[0]}}
+    bands = layers[: len(layers) // len(weight)] if weight.ndim == 3 else layers
+    plain, biases = matrices.split(weight, len(bands)), state.pop(f"{name}_bias", None)
+    if loading.alternates(module, bands):
+        plain = (half for it in matrices.split(weight) for half in matrices.deinterleave(it))
+        biases = biases if biases is None else biases.unflatten(1, (-1, 2)).mT
+    written = {layer: format.write(layer, it) for layer, it in zip(layers, plain, strict=True)}
+    if biases is not None:
+        for tensors, bias in zip(written.values(), biases.reshape(len(layers), -1), strict=True):
+            tensors[".bias"] = bias
+    return written
 
 
 def _own_copy(x: Tensor) -> Tensor:
@@ -131,11 +145,12 @@ def _layers_of(
     if weight.ndim == 3 and scheme.type != "mxfp4":
         path, _, attribute = name.rpartition(".")
         experts, converter = model.get_submodule(path), _converter_of(name, usual)
-        halves = attribute == "gate_up_proj" and getattr(experts, "is_concatenated", True)
-        bands = (converter and loading.bands_of(converter)) or (halves and loading.HALVES)
+        bands = converter and loading.bands_of(converter)
+        bands = bands or (loading.HALVES if attribute == "gate_up_proj" else [attribute])
         rows = weight.shape[2 if getattr(experts, "is_transposed", False) else 1]
-        if not bands or (len(bands) > 1 and scheme.group == (128, 128) and rows % 256):
-            bands = [attribute]  # or else a block would lie in both halves
+        if scheme.group == (128, 128) and len(bands) > 1:
+            if rows % 256 or loading.alternates(experts, bands):  # a block has rows of both halves
+                bands = [attribute]
         return [f"{path}.{i}.{band}" for i in range(len(weight)) for band in bands]
     used = getattr(model, "_weight_conversions", None)
     if _converter_of(name, usual if used is None else used):

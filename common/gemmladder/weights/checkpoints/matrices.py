@@ -72,6 +72,26 @@ def join(matrices: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> Q
     return type(weights[0]).from_parts(parts, shape, dtype)
 
 
+def interleave(gate: Any, up: Any) -> Matrix:
+    """The matrix whose even rows are the gate's, and whose odd ones are up's."""
+
+    def rows(*halves: Tensor) -> Tensor:
+        return torch.stack([it.expand(len(gate.codes), -1) for it in halves], 1).flatten(0, 1)
+
+    if isinstance(gate, Fp8) and isinstance(up, Fp8) and (128, 128) not in (gate.block, up.block):
+        return Fp8(rows(gate.codes, up.codes), rows(gate.scales, up.scales), "row")
+    if isinstance(gate, Int4) and isinstance(up, Int4) and torch.equal(gate.groups, up.groups):
+        return Int4(*map(rows, gate[:3], up[:3]), *gate[3:])
+    raise ArgumentError(
+        "the gate's rows and up's alternate, so they need the same groups, and no blocks"
+    )
+
+
+def deinterleave(matrix: Any) -> list[Matrix]:
+    by_row = matrix._fields[: 3 if isinstance(matrix, Int4) else 2]
+    return [matrix._replace(**{it: getattr(matrix, it)[i::2] for it in by_row}) for i in range(2)]
+
+
 def _grouping(matrices: Sequence[Int4]) -> tuple[int | None, bool]:
     """The largest of the kernel's groups that fits in theirs, and whether columns must move."""
     groups = torch.stack([it.groups for it in matrices])
