@@ -164,14 +164,15 @@ def _of_copies(options: Options, tensors: Tensors, outs: Sequence[Tensor]) -> li
 def _rounded_first(options: Options, tensors: Tensors, outs: Sequence[Tensor]) -> list[Tensor]:
     """A row's codes and scales are its token's, so either order gives the same bits."""
     x, codes, scales, offsets, tokens = tensors
-    rounding = quantize.Options(input_block(options.format))  # type: ignore[arg-type]
+    assert not isinstance(options.format, Packing)
+    rounded = Rounded(options.format, options.activation, x.dtype, options.kernel)
+    rounding = quantize.Options(input_block(rounded.block))
     if tokens is None or len(tokens) * x.shape[1] * x.itemsize < MANY_BYTES:
         a, scale_a = launching.launch(quantize.QUANTIZE, rounding, (_rows(x, tokens),))
     else:
         a, scale_a = launching.launch(quantize.QUANTIZE, rounding, (x,))
         a = a.view(torch.uint8).index_select(0, tokens).view(a.dtype)
         scale_a = scale_a.T.index_select(1, tokens).T
-    rounded = Rounded(*options[:2], x.dtype, options.kernel)
     return launching.launch(ROUNDED, rounded, (a, codes, scale_a, scales, offsets))
 
 
@@ -245,8 +246,11 @@ def _reference(
 
 def _left_to_torch(options: Options, tensors: Tensors, outs: Sequence[Tensor]) -> list[Tensor]:
     usage.left_to_torch("quantised experts", "not 16-bit inputs on Hopper")
-    with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-        return [_reference(options, *tensors, wide=torch.float32)[0].to(tensors[0].dtype)]
+    x, codes, scales, offsets, tokens = tensors
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        return [
+            _reference(options, x, codes, scales, offsets, tokens, torch.float32)[0].to(x.dtype)
+        ]
 
 
 # The records

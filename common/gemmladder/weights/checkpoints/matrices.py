@@ -81,7 +81,8 @@ def interleave(gate: Any, up: Any) -> Matrix:
     if isinstance(gate, Fp8) and isinstance(up, Fp8) and (128, 128) not in (gate.block, up.block):
         return Fp8(rows(gate.codes, up.codes), rows(gate.scales, up.scales), "row")
     if isinstance(gate, Int4) and isinstance(up, Int4) and torch.equal(gate.groups, up.groups):
-        return Int4(*map(rows, gate[:3], up[:3]), *gate[3:])
+        codes, scales, zeros = map(rows, gate[:3], up[:3])
+        return gate._replace(codes=codes, scales=scales, zeros=zeros)
     raise ArgumentError(
         "the gate's rows and up's alternate, so they need the same groups, and no blocks"
     )
