@@ -108,8 +108,8 @@ def gated_mlp(
 
 
 def _mlp(activation: str, *given: Tensor) -> Tensor:
-    if gated.is_inference(*given):
-        return gated.infer(activation, *given)
+    if gated.is_direct(*given):
+        return gated.directly(activation, *given)
     tensors = dict(zip(("x", "gate_weight", "up_weight", "down_weight"), given, strict=False))
     arguments.check_tensors(tensors)
     x, gate_weight, up_weight, *down = given

@@ -93,6 +93,8 @@ def _for_training(options: Options) -> Product:
 
 def matmul(options: Options, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     """`product` without autocast, as a backward pass needs it."""
+    if not torch.is_grad_enabled() and modes.is_eager(a, b, c):
+        return launch(options[2:], a, b, c, None, options.alpha, options.beta)
     return routing.call(GEMM, options, a, b, c)[0]
 
 
@@ -227,7 +229,7 @@ def factor_gradients(call: Call, asked: Options, grad: Tensor, a: Tensor, b: Ten
     if grad.dtype != dtype and (wants_a or wants_b):
         grad = grad.to(dtype)
     if asked.as_linear:
-        return _linear_gradients(asked, grad, a if wants_b else None, b if wants_a else None)
+        return linear_gradients(asked, grad, a if wants_b else None, b if wants_a else None)
     options = _bare(asked)
     of_a = _factor_gradient(options, grad, b.mT, layouts[0], grad) if wants_a else None
     return of_a, _factor_gradient(options, a.mT, grad, layouts[1], grad) if wants_b else None
@@ -268,18 +270,19 @@ def addend_gradient(grad: Tensor, beta: float, layout: Any) -> Tensor:
 
 
 def _of_input(options: Options, grad: Tensor, weight: Tensor) -> Tensor:
-    return matmul(_bare(options), as_rows(grad), weight).view(*grad.shape[:-1], weight.shape[1])
+    (rows,) = routing.call(GEMM, _bare(options), as_rows(grad), weight, None)
+    return rows.view(*grad.shape[:-1], weight.shape[1])
 
 
 def _of_weight(options: Options, grad: Tensor, x: Tensor) -> Tensor:
-    return matmul(_bare(options), as_rows(grad).t(), as_rows(x))
+    return routing.call(GEMM, _bare(options), as_rows(grad).T, as_rows(x), None)[0]
 
 
 _WATCHED = _of_input, _of_weight
 _UNWATCHED = replay.replayed(_of_input), replay.replayed(_of_weight)
 
 
-def _linear_gradients(
+def linear_gradients(
     options: Options, grad: Tensor, x: Tensor | None, weight: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """Each of the two is given if the other's gradient is wanted."""
@@ -307,7 +310,7 @@ class EagerLinear(torch.autograd.Function):
         if grad is None:
             return None, None, None, None
         (options, dtype), (x, weight) = ctx.kept, ctx.saved_tensors
-        of_x, of_weight = _linear_gradients(options, grad, x, weight)
+        of_x, of_weight = linear_gradients(options, grad, x, weight)
         # Autograd sums a gradient down to its tensor's shape, but in the gradient's type.
         of_bias = dtype and (grad if dtype is grad.dtype else as_rows(grad).sum(0, dtype=dtype))
         return None, of_x, of_weight, of_bias

@@ -47,7 +47,10 @@ def mlp(activation: str, tensors: dict[str, Tensor]) -> Tensor:
     if private.is_any_autocast_enabled():
         tensors = {name: modes.autocast(x, x, None)[0] for name, x in tensors.items()}
     _check_layer(activation, tensors)
-    x, gate_weight, up_weight, *down = tensors.values()
+    return _mlp(activation, *tensors.values())
+
+
+def _mlp(activation: str, x: Tensor, gate_weight: Tensor, up_weight: Any, *down: Tensor) -> Tensor:
     inputs = dense.as_rows(x), gate_weight, up_weight
 
     kept: list[Tensor] = []
@@ -65,31 +68,31 @@ def mlp(activation: str, tensors: dict[str, Tensor]) -> Tensor:
     return result if x.ndim == 2 else result.view(*x.shape[:-1], result.shape[1])
 
 
-def is_inference(x: Tensor, gate_weight: Any, up_weight: Any, *down: Any) -> bool:
-    """Whether `infer` takes these: it knows no gradient, and would check `down` too late."""
+def is_direct(x: Tensor, gate_weight: Any, up_weight: Any, *down: Any) -> bool:
+    """Whether the call is eager, and the first launch's own checks are all that it still needs."""
     if not modes.is_eager(x, gate_weight, up_weight, *down) or private.is_any_autocast_enabled():
         return False
     try:
+        width, depth = gate_weight.shape
         for it in down:
             alike = it.dtype is x.dtype and it.device == x.device and it.layout is torch.strided
-            if not alike or it.shape[1:] != gate_weight.shape[:1]:
+            if not alike or it.ndim != 2 or it.shape[1] != width:
                 return False
-    except (AttributeError, RuntimeError):
+        return bool(x.shape[-1] == depth) and x.layout is torch.strided
+    except (AttributeError, IndexError, RuntimeError, ValueError):
         return False
-    return not modes.needs_gradient(x, gate_weight, up_weight, *down)
 
 
-def infer(
-    activation: str, x: Tensor, gate_weight: Tensor, up_weight: Tensor, *down: Tensor
-) -> Tensor:
+def directly(activation: str, x: Tensor, gate_weight: Tensor, up_weight: Any, *down: Any) -> Tensor:
+    if modes.needs_gradient(x, gate_weight, up_weight, *down):
+        return _mlp(activation, x, gate_weight, up_weight, *down)
     hidden = _hidden(activation, x, gate_weight, up_weight)
     return dense.launch(dense.LINEAR[2:], hidden, down[0]) if down else hidden
 
 
 @replay.replayed
 def _hidden(activation: str, x: Tensor, gate_weight: Tensor, up_weight: Any = None) -> Tensor:
-    arguments.check_tensors(named := {"x": x, "gate_weight": gate_weight, "up_weight": up_weight})
-    return mlp(activation, named)
+    return _mlp(activation, x, gate_weight, up_weight)
 
 
 def _check_layer(activation: str, tensors: dict[str, Tensor]) -> None:
@@ -160,9 +163,12 @@ def _backward(call: Call, grads: Tensors, x: Tensor, *others: Tensor) -> Tensors
     for grad, weight, wanted in zip(of_products, weights, call.wanted[1:], strict=True):
         if grad is not None and call.wanted[0]:
             of_x = dense.matmul(dense.PLAIN, grad, weight, of_x)
-        has_one = grad is not None and wanted
-        of_weights.append(dense.matmul(dense.PLAIN, grad.T, x) if has_one else None)
+        of_weights.append(_weight_gradient(grad, x) if grad is not None and wanted else None)
     return of_x, *of_weights
+
+
+def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor | None:
+    return dense.linear_gradients(dense.LINEAR, grad, x, None)[1]
 
 
 def _substitute(options: Options, results: Sequence[Tensor], *tensors: Tensor) -> Substitute | None:
@@ -253,7 +259,7 @@ def _down_backward(
         of_products = gate_gradients(options.activation, of_hidden, g, u)
     elif call.wanted[1] or call.wanted[2]:
         of_products = routing.call(DOWN_BACKWARD, options, grad, weight, g, u)
-    return None, *of_products, dense.matmul(dense.PLAIN, grad.T, hidden) if call.wanted[3] else None
+    return None, *of_products, _weight_gradient(grad, hidden) if call.wanted[3] else None
 
 
 DOWN = register(

@@ -16,19 +16,20 @@ from gemmladder.products import launching
 from gemmladder.runtime import dispatch
 from gemmladder.torch_state import private
 
-_ONE = 1.0
+_ONE, _HALVES = 1.0, (torch.bfloat16, torch.float16)
 
 
 def replayed(
     function: Callable[..., Tensor],
     flag: Callable[[Tensor], Hashable] = Tensor.is_neg,
-    fp32_setting: Callable[[], Hashable] = bool,
+    setting_for: Callable[[torch.dtype], Hashable] = bool,
     as_floats: Callable[[Any, Any], tuple[float, float]] | None = None,
 ) -> Callable[..., Tensor]:
     """`function(setting, x, y[, z][, out=][, alpha=, beta=])`, for tensors that nothing watches.
 
     If its launch reads the arguments where they lie, all else that it does must be checks and
-    views. Those may depend on the `flag` of each tensor too, and for fp32 on `fp32_setting()`.
+    views. Those may depend on the `flag` of each tensor too, and on the `setting_for` a type that
+    is not of 16 bits. It must call no other replayed function, whose launch would go unobserved.
     """
 
     def replay(
@@ -41,7 +42,7 @@ def replayed(
         try:  # a loop over the tensors would take a fifth longer
             at_x, at_y, at_z, dtype = x.data_ptr(), y.data_ptr(), 0, x.dtype
             key = (
-                function, setting, not beta, dtype is torch.float32 and fp32_setting(),
+                function, setting, not beta, dtype in _HALVES or setting_for(dtype),
                 private.sm_carve_out(), gpu := private.current_device(), at_x == at_y,
                 x.shape, x.stride(), dtype, x.get_device(), flag(x), at_x & 15 if at_x else -1,
                 y.shape, y.stride(), y.dtype, y.get_device(), flag(y), at_y & 15 if at_y else -1,
@@ -50,7 +51,9 @@ def replayed(
                 at = at_z & 15 if (at_z := z.data_ptr()) else -1
                 same = (at_z == at_x) + 2 * (at_z == at_y)
                 key = key, z.shape, z.stride(), z.dtype, z.get_device(), flag(z), at, same
-            if out is not None:
+            if out is x:
+                key = (key,)
+            elif out is not None:
                 at = at & 15 if (at := out.data_ptr()) else -1
                 key = key, out.shape, out.stride(), out.dtype, out.get_device(), flag(out), at
             known = dispatch.prepared.get(key)

@@ -57,7 +57,7 @@ def _mm(
             return torch.mul(a, b, out=a.new_empty(*a_shape[:-1], b_shape[-1]))
     elif out is not c and out_dtype is None and not out.numel():
         out.resize_(*a_shape[:-1], b_shape[-1])
-    precision = _precision() if dtype is torch.float32 else None
+    precision = _precision(dtype) if dtype is torch.float32 else None
     options = Options(*formula, out_dtype, None, precision, invariant)
     return launching.launch(GEMM, options, (a, b, c), () if out is None else (out,))[0]
 
@@ -101,7 +101,7 @@ def _dot(invariant: bool, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _in_place(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda invariant, c, a, b, **scalars: operator(invariant, c, a, b, out=c, **scalars)
+    return lambda invariant, c, a, b, alpha=1, beta=1: operator(invariant, c, a, b, c, alpha, beta)
 
 
 def overloads(name: str, operator: Callable[..., Tensor]) -> dict[str, Any]:
@@ -130,11 +130,15 @@ def _check(
     return dtype
 
 
-def _precision() -> str | None:
+def _precision(dtype: torch.dtype) -> str | None:
+    """For a type that is not of 16 bits."""
+    if dtype is not torch.float32:
+        raise Unserved(f"the type is {dtype_name(dtype)}")
     allowed = allowed_precision()
     return None if allowed and tf32_guard()() else allowed
 
 
+@functools.lru_cache(typed=True)
 def _as_floats(alpha: Any = 1, beta: Any = 1) -> tuple[float, float]:
     """cuBLAS does not read the operands if alpha is 0, which `gemm()` would."""
     for scalar in (alpha, beta or 1):

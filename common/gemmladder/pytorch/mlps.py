@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -113,17 +114,16 @@ def _obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def _forward(self: FusedMlp, *args: Any, **kwargs: Any) -> Any:
+def _forward(self: FusedMlp, args: Any, kwargs: Any) -> Any:
     stock, inputs = self.stock_class.forward, (*args, *kwargs.values()) if kwargs else args
     is_plain = inputs and type(inputs[0]) in modes.PLAIN_TYPES and "gated_fusion" in vars(self)
     if not is_plain or private.has_global_hooks() or private.are_func_transforms_active():
         return stock(self, *args, **kwargs)
     if not torch.compiler.is_dynamo_compiling():
         watch = LazyWatch(self)
-        # The watch itself notices any other obstacle that is new.
-        if self.gated_fusion is not None and not _may_hide_a_call(watch.children):
-            return _watched(self, watch, args, kwargs)
-        if not (reason := _NOT_GATED if self.cannot_be_watched else _obstacle(self)):
+        # While it is fused, the watch itself notices any other obstacle.
+        is_clear = self.gated_fusion is not None and not _may_hide_a_call(watch.children.values())
+        if is_clear or not (reason := _NOT_GATED if self.cannot_be_watched else _obstacle(self)):
             return _watched(self, watch, args, kwargs)
         _warn(self, reason)
         return stock(self, *args, **kwargs)
@@ -140,13 +140,13 @@ def _forward(self: FusedMlp, *args: Any, **kwargs: Any) -> Any:
     return stock(self, *args, **kwargs)
 
 
-def _may_hide_a_call(children: list[tuple[str, nn.Module]]) -> bool:
+def _may_hide_a_call(children: Iterable[nn.Module | None]) -> bool:
     """Whether code that is not ours may run inside a layer's call."""
-    for _, layer in children:
-        held = vars(layer)
-        is_foreign = type(layer) not in _FUSABLE and "in_features" in held
-        if is_foreign or "forward" in held or private.has_hooks(layer):
-            return True
+    for layer in children:
+        if layer is not None:
+            is_foreign = type(layer) not in _FUSABLE and "in_features" in layer.__dict__
+            if is_foreign or "forward" in layer.__dict__ or private.has_hooks(layer):
+                return True
     return False
 
 
@@ -224,7 +224,7 @@ def _subclass_of(stock: Any) -> type[FusedMlp]:
 
     @functools.wraps(stock.forward)  # tracers read the signature
     def forward(self: FusedMlp, *args: Any, **kwargs: Any) -> Any:
-        return _forward(self, *args, **kwargs)
+        return _forward(self, args, kwargs)
 
     members = {"forward": forward, "stock_class": stock, "__module__": __name__}
     return type(stock.__name__, (FusedMlp, stock), members)

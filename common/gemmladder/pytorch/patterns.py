@@ -29,7 +29,7 @@ _ACTIVATIONS = {
 _PRODUCTS = (Tensor.mul, Tensor.__mul__, torch.mul, operator.mul)
 _CHUNKS = (Tensor.chunk, torch.chunk)
 _FLAGS = ((), (False,), (True,), ("none",), ("tanh",))  # `inplace` or `approximate`
-_EMPTY = torch.empty(0, device="cpu")  # torch.export does not see an alias of it being made
+_EMPTY = (0,), (1,), torch.float32
 
 
 class Recipe(NamedTuple):
@@ -62,7 +62,7 @@ class Watch:
     """Follows one call of a forward. Each tensor that it hands out has a `watch` and a `place`."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.is_on, self.children, self._modes = True, [*module.named_children()], _modes()
+        self.is_on, self.children, self._modes = True, module._modules, _modes()
         self.x: Tensor | None = None
         self.weights: dict[str, Tensor] = {}
         self.rounds = False  # whether a layer has a `precision`
@@ -70,7 +70,7 @@ class Watch:
 
     def recipe_of(self, result: Any) -> Recipe | None:
         """What the forward has computed, if that is a whole gated MLP."""
-        recipe = self._use(result)
+        recipe: Recipe | None = self._use(result)
         return recipe if self.is_on and recipe is not None and recipe.down else None
 
     def stop(self) -> None:
@@ -79,7 +79,7 @@ class Watch:
     def project(self, layer: Any, run: Callable[..., Tensor], args: tuple[Any, ...]) -> Any:
         """`run(x, weight, bias, activation, ...)`, for a linear layer that is called."""
         x, weight, name = args[0], args[1], None
-        for known, child in self.children:
+        for known, child in self.children.items():
             if child is layer:
                 name = known
         is_ours = type(weight) in PLAIN_TYPES or isinstance(weight, QuantizedWeight)
@@ -161,7 +161,7 @@ class LazyWatch(Watch, TorchFunctionMode):
         self.steps.append((func, places, args[len(places) :], kwargs))
         results = []
         for recipe in recipes:
-            empty: Any = args[0] if kwargs and kwargs.get("inplace") else _EMPTY.as_subclass(Tensor)
+            empty = args[0] if kwargs.get("inplace") else private.unseen_empty(*_EMPTY)
             empty.watch, empty.place = self, len(self._recipes)
             self._recipes.append(recipe)
             self._values.append(weakref.ref(empty))

@@ -57,6 +57,10 @@ allocate = _shortcut(
     "_dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
+# No mode sees this being made, and torch.export does not see an alias.
+unseen_empty = _shortcut(
+    "_dynamo.guards._empty_strided_cpu", lambda *layout: _PROBE.as_subclass(torch.Tensor)
+)
 current_device = _shortcut("_cuda_getDevice", torch.cuda.current_device)
 current_stream = _shortcut(
     "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
