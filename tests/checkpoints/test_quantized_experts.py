@@ -162,6 +162,22 @@ def test_converted_experts_are_saved_one_by_one(model, converter, stored, tmp_pa
 
 @pytest.mark.filterwarnings("ignore:gemmladder")
 @torch.no_grad()
+def test_names_that_transformers_changes_on_saving_load_again(tmp_path):
+    """As HY4's gate and DeepSeek-V4's head, of which only the codes are renamed."""
+    mapping = {r"\.linear_gate": ".gate_proj", r"^head\.weight$": "lm_head.weight"}
+    model = to_fp8(transformers.GraniteMoeForCausalLM(copy.deepcopy(MODELS["granite"])).eval())
+    model.save_pretrained(tmp_path)
+
+    def rename(tensors):
+        tensors["head.weight"] = tensors.pop("lm_head.weight")
+        for key in [it for it in tensors if ".gate_proj" in it]:
+            tensors[key.replace("gate_proj", "linear_gate")] = tensors.pop(key)
+
+    assert_same_bits(from_pretrained(edit(tmp_path, rename), key_mapping=mapping), model)
+
+
+@pytest.mark.filterwarnings("ignore:gemmladder")
+@torch.no_grad()
 def test_gpt_oss_as_quantisers_store_it_has_the_gate_in_its_even_columns(tmp_path):
     model = transformers.GptOssForCausalLM(copy.deepcopy(MODELS["gpt-oss"])).bfloat16()
     (experts := model.model.layers[0].mlp.experts).gate_up_proj_bias.normal_()

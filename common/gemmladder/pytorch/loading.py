@@ -107,6 +107,10 @@ class Loader:
         for layer, keys in layers.items():
             if f"{layer}.weight" in self.files:
                 keys[".weight"] = f"{layer}.weight"
+        for key, kind in self.types.items():  # on saving, transformers may rename only the codes
+            if kind == "F8_E4M3" and key.removesuffix(".weight") not in layers:
+                if (layer := str(self._parameter_of(key)[0]).removesuffix(".weight")) in layers:
+                    layers[layer].setdefault(".weight", key)
         return layers
 
     def _parameter_of(self, key: str) -> tuple[str | None, str | None]:
@@ -120,7 +124,7 @@ class Loader:
         name, pattern = self._parameter_of(f"{layer}.weight" if min(keys)[0] == "." else layer)
         bands: Sequence[str] = ()
         if name is None:
-            name, bands = self._experts_of(layer)
+            name, layer, bands = self._experts_of(layer)
         elif pattern is not None:
             converter = next(it for it in self.converters if pattern in it.source_patterns)
             if not ((bands := bands_of(converter)) and _EXPERT.search(layer)):
@@ -136,15 +140,18 @@ class Loader:
             biases = self.sources[f"{name}_bias"]
             biases.layers[layer], biases.bands = {".bias": f"{layer}.bias"}, bands
 
-    def _experts_of(self, layer: str) -> tuple[str | None, Sequence[str]]:
-        """Quantisers store experts one by one, even if the model's own checkpoint does not."""
+    def _experts_of(self, layer: str) -> tuple[str | None, str, Sequence[str]]:
+        """Quantisers store experts one by one, even if the model's own checkpoint does not.
+
+        Returns the parameter, the layer with the model's word for its band, and all the bands.
+        """
         if found := _EXPERT.search(layer):
-            start, band = layer[: found.start()], found[2]
-            if name := self._parameter_of(f"{start}.{band}")[0]:
-                return name, [band]
-            if band in HALVES and (name := self._parameter_of(f"{start}.gate_up_proj")[0]):
-                return name, HALVES
-        return None, ()
+            renamed = conversions.rename_source_key(f"{layer}.weight", self.renamings, [])[0]
+            start, band = layer[: found.start()], renamed.split(".")[-2]
+            for last, bands in ((band, [band]), ("gate_up_proj", HALVES)):
+                if band in bands and (name := self._parameter_of(f"{start}.{last}")[0]):
+                    return name, f"{start}.{found[1]}.{band}", bands
+        return None, layer, ()
 
     def _is_unused(self, key: str) -> bool:
         """For a tensor that is in no quantised layer. Bare codes must not pass for a weight."""
