@@ -218,8 +218,10 @@ def _backward(call: Call, grads: Tensors, a: Tensor, b: Tensor, c: Any, inner: A
         grad = ACTIVATIONS[options.activation].backward(grad, inner)
     if len(grads) == 2 and grads[1] is not None:  # only a second derivative brings one
         grad = grads[1] if grad is None else grad + grads[1]
+    # The products come first: Inductor then sums their 16-bit `grad`, and not its fp32 source.
+    of_factors = factor_gradients(call, options, grad, a, b)
     of_c = addend_gradient(grad, options.beta, call.layouts[2]) if call.wanted[2] else None
-    return *factor_gradients(call, options, grad, a, b), of_c
+    return *of_factors, of_c
 
 
 def factor_gradients(call: Call, asked: Options, grad: Tensor, a: Tensor, b: Tensor) -> Tensors:
