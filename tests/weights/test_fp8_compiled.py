@@ -115,11 +115,18 @@ def test_results_and_gradients_are_those_of_eager_calls(device, block):  # noqa:
 
 
 @pytest.mark.parametrize(
-    ("block", "rows", "k"), [((128, 128), 300, 272), ("tensor", 0, K)], ids=["ragged", "empty"]
+    ("block", "shape", "dynamic"),
+    [
+        pytest.param((128, 128), (300, 272), False, id="ragged blocks"),
+        pytest.param("tensor", (0, K), False, id="no rows"),
+        pytest.param("row", (16, K), False, id="few rows"),
+        pytest.param("row", (K,), True, id="a vector"),
+        pytest.param("row", (16, 1, K), True, id="decoding at any batch"),
+    ],
 )
-def test_the_operator_stays_whole_for(emulated, block, rows, k):
-    (layer,), x, found = layers(1, block, k=k), torch.randn(rows, k).bfloat16(), []
-    assert torch.equal(compiled(layer, found)(x), layer(x))
+def test_the_operator_stays_whole_for(emulated, block, shape, dynamic):
+    (layer,), x, found = layers(1, block, k=shape[-1]), torch.randn(shape).bfloat16(), []
+    assert torch.equal(compiled(layer, found, dynamic=dynamic)(x), layer(x))
     assert found == ["fp8_linear"]
 
 

@@ -5,6 +5,7 @@ the place of `fp8_linear` only as the graph is recorded, below autograd, so its 
 """
 
 import itertools
+import math
 import weakref
 from typing import Any
 
@@ -15,6 +16,9 @@ from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 from gemmladder.planning.quantization import BLOCK, Block
 from gemmladder.products import fp8_linear, quantize
 from gemmladder.torch_state import private
+
+# Up to here our own kernel is better, since the product can fetch its weight while that runs.
+_FEW_ROWS = 128
 
 # For each graph, by input and block: the input, the count of nodes then, its values and its scales
 _rounded = weakref.WeakKeyDictionary[torch.fx.Graph, dict[tuple[int, Block], tuple[Any, ...]]]()
@@ -48,11 +52,15 @@ def _rounded_once(graph: torch.fx.Graph, x: Tensor, block: Block) -> tuple[Tenso
 
 
 def _is_worth_it(x: Tensor, weight: Tensor, block: Block) -> bool:
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # it is slow to import
+    """It adds no guard, so a graph with dynamic shapes still serves every size."""
+    from torch.fx.experimental import symbolic_shapes as shapes  # it is slow to import
 
     if not private.is_inside_compile():
         return False  # this graph may be stored, or differentiated later
-    if not (guard_or_false(x.numel() > 0) and weight.numel() and fp8_linear.is_on_hopper(x)):
+    if not (shapes.guard_or_false(x.numel() > 0) and weight.numel() and fp8_linear.is_on_hopper(x)):
+        return False
+    is_few = shapes.statically_known_true(math.prod(x.shape[:-1]) <= _FEW_ROWS)
+    if is_few or shapes.statically_known_true(x.shape[-2] == 1):  # or decoding, at any batch
         return False
     return isinstance(block, str) or x.shape[-1] % BLOCK == 0
 
