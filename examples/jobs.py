@@ -8,7 +8,13 @@ import peft
 import torch
 from side_by_side import loss
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM, ViTConfig, ViTForImageClassification
+from transformers import (
+    AttentionInterface,
+    LlamaConfig,
+    LlamaForCausalLM,
+    ViTConfig,
+    ViTForImageClassification,
+)
 
 LAYERS = 2
 LLAMA = LlamaConfig(  # Llama 3 8B, with a smaller vocabulary
@@ -43,7 +49,9 @@ def llama_with_adapters() -> nn.Module:
 
 
 def vit() -> nn.Module:
-    config = ViTConfig(num_hidden_layers=LAYERS, num_labels=1000)
+    """Under another name, attention gets no mask. Compiled, a mask rules out its fused kernels."""
+    AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
+    config = ViTConfig(num_hidden_layers=LAYERS, num_labels=1000, attn_implementation="unmasked")
     model: nn.Module = ViTForImageClassification(config)
     for name, bias in model.named_parameters():
         if name.endswith(("key.bias", "k_proj.bias")):  # its gradient is 0: only noise to compare
@@ -140,10 +148,11 @@ def conjugate_gradients(model: Any, compiler: Compiler) -> Step:
 
 
 class RowWiseFp8(nn.Module):
-    """The peer of `to_fp8`: the same recipe and the same accumulation, in torch alone."""
+    """The peer of `to_fp8`: the same recipe, in torch alone."""
 
-    def __init__(self, layer: nn.Linear) -> None:
+    def __init__(self, layer: nn.Linear, fast_accum: bool) -> None:
         super().__init__()
+        self.fast_accum = fast_accum
         self.codes, self.scales = self.rounded(layer.weight.detach())
 
     @staticmethod
@@ -153,14 +162,15 @@ class RowWiseFp8(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         values, scales = self.rounded(x.flatten(0, -2))
-        y = torch._scaled_mm(values, self.codes.T, scales, self.scales.T, out_dtype=x.dtype)
+        operands = values, self.codes.T, scales, self.scales.T
+        y = torch._scaled_mm(*operands, out_dtype=x.dtype, use_fast_accum=self.fast_accum)
         return y.unflatten(0, x.shape[:-1])
 
     @classmethod
-    def convert(cls, model: nn.Module) -> nn.Module:
+    def convert(cls, model: nn.Module, fast_accum: bool = False) -> nn.Module:
         for name, layer in list(model.named_modules()):
             if isinstance(layer, nn.Linear):
-                model.set_submodule(name, cls(layer))
+                model.set_submodule(name, cls(layer, fast_accum))
         return model
 
 
@@ -173,7 +183,9 @@ JOBS = {
         llama_with_adapters, functools.partial(train_llama, 1),
     ),
     "vit": Job("ViT-B/16 under autocast, training on 128 images", vit, train_vit),
-    "prefill": Job("Llama 8B, prefill of 4,096 tokens", llama, prefill, _SERVING),
+    "prefill": Job(
+        "Llama 8B, prefill of 4,096 tokens", llama, prefill, (*_SERVING, "torch's fast FP8")
+    ),
     "decode": Job(
         "Llama 8B, graphed decoding of 8 sequences",
         llama, functools.partial(decode, 8), _SERVING, is_graphed=True,

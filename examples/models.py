@@ -50,6 +50,9 @@ ROUTES = {
     "batch_invariant": Route(setting=functools.partial(gemmladder.enable, batch_invariant=True)),
     "convert": Route(gemmladder.convert),
     "torch's FP8": Route(RowWiseFp8.convert, peer="torch's FP8"),
+    "torch's fast FP8": Route(
+        functools.partial(RowWiseFp8.convert, fast_accum=True), peer="torch's FP8"
+    ),
     "to_fp8": Route(gemmladder.to_fp8, peer="torch's FP8"),
 }
 
