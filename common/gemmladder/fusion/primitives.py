@@ -3,7 +3,6 @@
 Every value is fp32. A truth value is 1 or 0, which the compiler turns back into a predicate.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from types import ModuleType
@@ -35,14 +34,25 @@ def _divide(x: Values, y: Values, cute: ModuleType) -> Values:
 
     CUDA's own division branches for the rare operands, and so takes one element at a time.
     """
-    quotients = cute.make_rmem_tensor(x.shape, x.dtype)
-    for i in range(cute.size(x.shape)):  # the DSL has this instruction for scalars only
-        quotients[i] = cute.math.div(x[i], y[i], full=True)
-    estimate = quotients.load()
-    rest = cute.math.fma(-estimate, y, x)
-    better = cute.math.fma(rest, cute.math.rcp(y, approx=True, ftz=True), estimate)
-    size = cute.math.absf(better)  # the step would lose an infinity, or the sign of a zero
-    return cute.where((size > 0.0) & (size < math.inf), better, estimate)
+    size, one = cute.math.absf(y), cute.ones_like(y)
+    scale = cute.where(size < 2.0**-126, one * 2.0**24, cute.where(size > 2.0**126, one / 4, one))
+    x, y = x * scale, y * scale  # so that neither y nor its reciprocal is subnormal
+    reciprocal = cute.math.rcp(y, approx=True, ftz=True)
+    estimate = x * reciprocal
+    better = cute.math.fma(cute.math.fma(-estimate, y, x), reciprocal, estimate)
+    # The step turns an infinity into NaN, and loses the sign of a zero.
+    return cute.where(cute.math.absf(better) > 0.0, better, estimate)
+
+
+def _square_root(x: Values, cute: ModuleType) -> Values:
+    """In the same way, and for the same reason. It is correctly rounded."""
+    is_tiny = x < 2.0**-64
+    scaled = cute.where(is_tiny, x * 2.0**96, x)
+    reciprocal = cute.math.rsqrt(scaled, fastmath=True)
+    estimate = scaled * reciprocal
+    better = cute.math.fma(cute.math.fma(-estimate, estimate, scaled), reciprocal * 0.5, estimate)
+    is_own_root = x * 2.0 == cute.math.absf(x)  # a zero, or infinity
+    return cute.where(is_own_root, x, cute.where(is_tiny, better * 2.0**-48, better))
 
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Primitive:
@@ -74,26 +84,24 @@ def _activation(name: str, instructions: int) -> Primitive:
 
 PRIMITIVES: dict[str, Primitive] = {
     **{name: _arithmetic(getattr(operator, name)) for name in ("add", "sub", "mul", "neg")},
-    "div": Primitive(operator.truediv, _divide, 10),
+    "div": Primitive(operator.truediv, _divide, 12),
+    "sqrt": Primitive(torch.sqrt, _square_root, 12),
     **{name: _comparison(getattr(operator, name)) for name in COMPARISONS},
     "where": Primitive(
         lambda test, x, y: torch.where(test != 0, x, y),
         lambda test, x, y, cute: cute.where(test != 0.0, x, y),
         1,
     ),
-    "maximum": _library("maximum", 1, "max", propagate_nan=True),
-    "minimum": _library("minimum", 1, "min", propagate_nan=True),
+    "maximum": _library("maximum", 3, "max", propagate_nan=True),
+    "minimum": _library("minimum", 3, "min", propagate_nan=True),
     "round": _library("round", 2, "roundeven"),
     "fmod": _library("fmod", 60, "rem"),
     **{name: _library(name, 2) for name in ("abs", "copysign", "floor", "ceil", "trunc")},
-    **{name: _library(name, 8) for name in ("exp", "exp2", "sqrt", "rsqrt")},
-    **{
-        name: _library(name, 24)
-        for name in (
-            "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "tanh", "sinh", "cosh",
-            "asinh", "acosh", "atanh", "asin", "acos", "atan", "atan2",
-        )
-    },
+    **{name: _library(name, 8) for name in ("exp", "exp2", "rsqrt")},
+    **{name: _library(name, 16) for name in ("tanh", "cosh", "atan")},
+    **{name: _library(name, 24) for name in ("log", "log2", "log10", "log1p")},
+    **{name: _library(name, 22) for name in ("expm1", "erf", "sinh", "asin", "acos")},
+    **{name: _library(name, 40) for name in ("erfc", "asinh", "acosh", "atanh", "atan2")},
     **{name: _library(name, 48) for name in PERIODIC},
     "pow": _library("pow", 70),
     "bfloat16": _rounding(torch.bfloat16, "BFloat16"),
