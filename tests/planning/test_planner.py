@@ -135,14 +135,26 @@ EPILOGUES = {
 )
 def test_every_candidate_tile_compiles_with_no_spills(choice, epilogue):
     case = Case(4096, 4096, 4096, **EPILOGUES[epilogue])
-    if choice.lesson == balanced.LESSON and choice.tile["TILE_N"] > 128 and case.activation:
-        candidates = families.choices(plain(case, "meta").problem, H100, choice.lesson)
-        assert max(it.tile["TILE_N"] for it in candidates) == 128  # a wider one would spill
+    is_tight = choice.lesson == balanced.LESSON and choice.tile["TILE_N"] > 128 and case.activation
+    if is_tight and choice.tile["BALANCE_N"]:
+        small = plain(Case(1024, 4096, 4096, **EPILOGUES[epilogue]), "meta").problem
+        assert choice.tile not in [it.tile for it in families.choices(small, H100)]  # would spill
         return
     used = resources.measure(resources.variant_for(choice.source, case))
     # Lesson 15 reads a whole addend through registers, and leaves most such products to lesson 13.
     allowed = 16 if (choice.lesson, case.addend) == (balanced.LESSON, "full") else 0
+    if is_tight:
+        allowed = 32  # three warpgroups have few registers, and still win where they save a wave
     assert used.spill_bytes <= allowed and "HGMMA" in used.instructions
+
+
+def test_ping_pong_hides_a_smooth_epilogue_unless_there_is_no_next_tile():
+    def config(*mnk):
+        return plain(Case(*mnk, **EPILOGUES["bias and gelu"]), "meta").plan(H100).config
+
+    assert config(8192, 3072, 768)["PING_PONG"]
+    assert config(4096, 16384, 1536)["PING_PONG"]
+    assert not config(1000, 4096, 8192).get("PING_PONG")
 
 
 @pytest.mark.parametrize("addend_dtype", ["bfloat16", "float32"])

@@ -50,6 +50,15 @@ class Expression(NamedTuple):
         """What one element costs, roughly."""
         return sum(PRIMITIVES[name].instructions for name, _ in self.steps if name in PRIMITIVES)
 
+    @property
+    def is_long(self) -> bool:
+        """Whether a kernel calls it as a subroutine.
+
+        A thread has up to 256 values. With a copy of a long expression for each, the kernel
+        outgrows the instruction cache, and takes minutes to compile.
+        """
+        return self.instructions > 24
+
     def without_constants(self) -> "Expression":
         return self._replace(constants=(0,) * len(self.constants))
 

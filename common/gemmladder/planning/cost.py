@@ -78,6 +78,7 @@ class Facts(NamedTuple):
     smooth: float  # the epilogue's arithmetic: 1 for a smooth activation
     unaligned: bool  # whether the result must be stored element by element
     read_bytes: int  # the part of `addend_bytes` that is read
+    calls: bool  # whether the epilogue calls a subroutine, which takes a few more registers
 
 
 def is_thin(few: int, k: int) -> bool:
@@ -90,11 +91,14 @@ def facts_of(problem: Problem, device: Device) -> Facts:
     smooth = float(activation is not None and ACTIVATIONS[activation].smooth)
     if expression:  # alpha, beta and ReLU count as nothing, and a smooth activation is about 12
         smooth = max(expression.instructions - 4, 0) / 12
-    return _facts_of(tuple(problem.operands.items()), smooth, device)
+    calls = bool(expression and expression.is_long)
+    return _facts_of(tuple(problem.operands.items()), smooth, calls, device)
 
 
 @functools.lru_cache(maxsize=1)  # each family asks in turn
-def _facts_of(operands: tuple[tuple[str, Matrix], ...], smooth: float, device: Device) -> Facts:
+def _facts_of(
+    operands: tuple[tuple[str, Matrix], ...], smooth: float, calls: bool, device: Device
+) -> Facts:
     problem = Problem(dict(operands))
     a, d = problem.a, problem.d
     (m, n, batch), vector = d.shape, d.vector
@@ -110,7 +114,7 @@ def _facts_of(operands: tuple[tuple[str, Matrix], ...], smooth: float, device: D
     written = sum([x.itemsize for name, x in operands if is_further_result(name)])
     return Facts(
         device.sms, k, batch, m * n * batch, memory_us, copies_us,
-        a.itemsize, d.itemsize, read + written, smooth, unaligned, read,
+        a.itemsize, d.itemsize, read + written, smooth, unaligned, read, calls,
     )  # fmt: skip
 
 
@@ -132,7 +136,7 @@ def side(x: Matrix, rows: int, sharers: int = 1, box: int | None = None) -> Side
 def count(
     facts: Facts, shared: Side, other: Side, area: float, tile_k: int, stages: int,
     tiles: int, waves: int, exposed: float, epilogue: float,
-    occupancy: int = 1, split: int = 1, slices: int = 1, issuing: float = 1,
+    occupancy: int = 1, split: int = 1, slices: int = 1, issuing: float = 1, hidden: float = 0,
 ) -> Amounts:  # fmt: skip
     """What a grid needs of each resource.
 
@@ -142,6 +146,7 @@ def count(
         exposed, epilogue: how far a tile's stores, and its other work, stop the tensor cores.
         occupancy: the blocks that fit an SM.
         issuing: the time to start a k-tile's loads, where one copy for each operand takes 1.
+        hidden: the share of that other work which the next tile's main loop hides.
     """
     sms, k, batch, elements, memory_us, _, in_bytes, out_bytes, addend_bytes, *_ = facts
     rows, absent, straddling, sharers, extent = shared
@@ -162,7 +167,7 @@ def count(
     # In the order of `Terms`. Keywords would double the time of this, the planner's inner loop.
     return (
         busiest * area / in_bytes, waves, (waves - 1) * tile_mb * exposed,
-        (waves - 1) * results * epilogue,
+        (waves - 1) * results * epilogue * (1 - hidden),
 
         waves * steps * issuing, busiest * both,
         busiest * (absent + absent_2 + both * (1 - k / (steps * tile_k * parts))), waves * tile_mb,

@@ -81,7 +81,7 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     if batch > 1 or not fitting:
         fitting += _ALONE
     for entry in fitting:
-        if not (facts.smooth and entry[0]["TILE_N"] > 128):  # three warpgroups would spill
+        if not _spills(entry[0], facts):
             yield _priced(*entry, 1, problem, device, facts)
 
     # A small result over a long K: tall tiles after all, made many by slicing K.
@@ -92,6 +92,12 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
             most = device.resident_clusters(cluster_m * cluster_n) // (clusters * batch)
             for slices in {min(most // part, k // _SHORTEST_SLICE) for part in (1, 2)} - {0, 1}:
                 yield _priced(*entry, slices, problem, device, facts)
+
+
+def _spills(tile: Constants, facts: cost.Facts) -> bool:
+    """Three warpgroups have registers for a smooth activation and a prefetched bias, at most."""
+    reads = facts.addend_bytes or tile["BALANCE_N"]
+    return tile["TILE_N"] > 128 and bool(facts.calls or (facts.smooth and reads))
 
 
 def _fits(tile: Constants, cluster_m: int, cluster_n: int, m: int, n: int, device: Device) -> bool:

@@ -39,14 +39,15 @@ _TILES_BY_K: dict[float, tuple[Constants, ...]] = {
 }
 TILES = _TILES_BY_K[320] + _TILES_BY_K[32] + _TILES_BY_K[16]
 
-# For a fused product with further whole matrices, by the least K at which each pays. They load less
-# than the narrower ping-pong, but leave few registers for the epilogue.
+# For an epilogue that is smooth, or fused with further whole matrices, by the least K at which each
+# pays. They load less than the narrower ping-pong, but leave few registers for the epilogue.
 WIDE_TILES = {
     768: {**_SHARED, "TILE_N": 160, "PING_PONG": True},
     2048: {**_SHARED, "TILE_N": 192, "PING_PONG": True},
 }
 _FUSED_PING_PONG = 1.08  # such an epilogue slows the other team's main loop by about this much
-_LONG_EPILOGUE = 1.1  # one of twice a GELU's arithmetic takes this much longer than its estimate
+_HIDING_K = 600  # the other team's main loop of this K is as long as a smooth activation
+_MOST_HIDDEN = 0.8  # the two still compete for the SM, and for power
 
 RATES = Terms(
     macs=0.292, tiles=0.269, exposed_mb=41.2, epilogue_work=51.9, steps=0.109, loaded_mb=0.33,
@@ -65,9 +66,10 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     # Where the epilogue is a large part of the work, small tiles and plain blocks may win too.
     ends_matter = epilogue or facts.addend_bytes or k < 1024 or batch > 1
     crowded = problem.is_fused and facts.addend_bytes > 0
-    wide = crowded and _suits_wide_tiles(problem, facts)
+    # The share of the epilogue's work that ping-pong hides.
+    hidden = min(k / (_HIDING_K * facts.smooth), _MOST_HIDDEN) if facts.smooth else 0.5
     tiles = next(it for longest, it in _TILES_BY_K.items() if k <= longest)
-    for tile in (*tiles, *(it for least, it in WIDE_TILES.items() if wide and k >= least)):
+    for tile in (*tiles, *_wide_tiles(problem, facts)):
         tile_m, tile_n, _ = shape = tile["TILE_M"], tile["TILE_N"], tile["TILE_K"]
         rows, columns, lone = -(-m // tile_m), -(-n // tile_n) * batch, bool(tile["PING_PONG"])
         waves = rows * columns / device.sms
@@ -76,19 +78,20 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
         staged = min(facts.read_bytes, budget.STAGED_BYTES)
         stages = count_stages(shape, facts.in_bytes, staged, facts.out_bytes)
         exposed = 0 if lone else 1 if facts.addend_bytes or facts.out_bytes == 4 else 0.2
-        stalling = epilogue / (1 + lone)
         pairs = "CLUSTER" not in tile and rows > 1 and device.resident_clusters(2)
         for cluster in _clusters(rows, k, batch, bool(ends_matter)) if pairs else (1,):
-            work = count(problem, device, facts, shape, cluster, stages, exposed, stalling)
+            work = count(
+                problem, device, facts, shape, cluster, stages, exposed, epilogue, hidden * lone
+            )
             us = facts.copies_us + cost.microseconds(work, RATES)
             us *= _FUSED_PING_PONG if crowded and lone else 1
-            us *= _LONG_EPILOGUE if facts.smooth > 2 and not crowded else 1
             yield Choice(LESSON, tile, {"CLUSTER": cluster}, us, work, batch_invariant=True)
 
 
 def count(
     problem: Problem, device: Device, facts: cost.Facts,
     tile: tuple[int, int, int], cluster: int, stages: int, exposed: float, epilogue: float,
+    hidden: float = 0,
 ) -> cost.Amounts:  # fmt: skip
     """`cost.count` for a persistent grid whose clusters share B, as in lessons 17 and 18 too."""
     (tile_m, tile_n, tile_k), m, n = tile, problem.a.shape[0], problem.b.shape[0]
@@ -98,7 +101,9 @@ def count(
     a = cost.side(problem.a, tile_m)
     b = cost.side(problem.b, tile_n, cluster, box=32 if tile_n % 64 else 64)
     sides, area, tiles = (b, a) if rows > 1 else (a, b), tile_m * tile_n, clusters * cluster
-    return cost.count(facts, *sides, area, tile_k, stages, tiles, waves, exposed, epilogue)
+    return cost.count(
+        facts, *sides, area, tile_k, stages, tiles, waves, exposed, epilogue, hidden=hidden
+    )
 
 
 def _clusters(rows: int, k: int, batch: int, ends_matter: bool) -> tuple[int, ...]:
@@ -108,11 +113,15 @@ def _clusters(rows: int, k: int, batch: int, ends_matter: bool) -> tuple[int, ..
     return (1, 2) if rows % 2 or ends_matter else (2,)
 
 
-def _suits_wide_tiles(problem: Problem, facts: cost.Facts) -> bool:
-    """Whether the epilogue is small enough, and moves its matrices by TMA."""
-    small = len(problem.addends) <= 2 and facts.smooth <= 2 and facts.addend_bytes <= 6
+def _wide_tiles(problem: Problem, facts: cost.Facts) -> list[Constants]:
+    """Those that leave the epilogue its registers, if it needs hiding and moves all by TMA."""
+    needed = problem.is_fused and not facts.calls if facts.addend_bytes else facts.smooth
+    small = len(problem.addends) <= 2 and facts.addend_bytes <= 6
     by_rows = all(x.strides[1] == 1 and x.aligned for x in problem.addends)
-    return small and by_rows and facts.out_bytes == facts.in_bytes and not facts.unaligned
+    if not (needed and small and by_rows) or facts.out_bytes != facts.in_bytes or facts.unaligned:
+        return []
+    tiles = [tile for least, tile in WIDE_TILES.items() if facts.k >= least]
+    return tiles[:1] if facts.calls else tiles
 
 
 @functools.cache
