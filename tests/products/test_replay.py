@@ -99,3 +99,13 @@ def test_an_fp32_bias_gets_a_sum_that_was_never_narrowed(new):
     grad = torch.ones_like(result := linear(x, new(24, 16), bias))
     grad[0] = 0
     assert torch.autograd.grad(result, bias, grad)[0].tolist() == [263] * 24
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "has_names"), reason="this torch has no names")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_names_are_never_lost_without_a_word(new):
+    a, b = new(16, 16), new(16, 16)
+    with gemmladder.enable():
+        torch.mm(a, b)
+        with pytest.raises(RuntimeError, match="drop names"):
+            torch.mm(a.refine_names("m", None), b)

@@ -210,10 +210,11 @@ class TestGradients:
 
     @pytest.mark.parametrize("shapes", [((4,), (3, 4), ()), ((2, 3, 4), (3, 4), (3,))], ids=str)
     @pytest.mark.parametrize("contiguous", [False, True])
-    def test_first_and_second_derivatives_of_linear(self, cpu, shapes, contiguous):
+    @pytest.mark.parametrize("activation", [None, "silu"])
+    def test_first_and_second_derivatives_of_linear(self, cpu, shapes, contiguous, activation):
         def function(x, weight, bias):
             x = x if contiguous else torch.stack([x, x], -1)[..., 0]
-            return linear(x, weight, bias, activation="silu")
+            return linear(x, weight, bias, activation=activation)
 
         assert torch.autograd.gradcheck(function, doubles(*shapes))
         assert torch.autograd.gradgradcheck(function, doubles(*shapes), fast_mode=True)
