@@ -99,21 +99,15 @@ def copy_scales(
 
 
 def load_scales(
-    tables: Tables, scales: Scales, at: Ring, corner: tuple[Int32, ...], k_block: Int32
+    tables: Tables, scales: Scales, at: Ring, corner: tuple[Int32, Int32], k_block: Int32
 ) -> Ring:
-    """Start filling the next entry, for the tile whose first row and column are `corner`.
-
-    A gated tile has two runs of columns, and the first column of each.
-    """
+    """Start filling the next entry, for the tile whose first row and column are `corner`."""
     k_block = cutlass.min(k_block, tables.mScaleA.shape[1] - 1)  # past K there are only zeros
     gScaleA, gScaleB = (mScale[None, k_block, 0] for mScale in tables)
     span = BLOCK if scales.by_block else 1
     cute.arch.mbarrier_wait(scales.empty + at.stage, at.phase)
     copy_scales(gScaleA, scales.sRows[None, at.stage], corner[0])
-    for run, column in enumerate(corner[1:]):
-        length = cute.size(scales.sGroups, mode=[0]) // len(corner[1:])
-        sRun = cute.local_tile(scales.sGroups[None, at.stage], (length,), (run,))
-        copy_scales(gScaleB, sRun, column, scales.group_n, span)
+    copy_scales(gScaleB, scales.sGroups[None, at.stage], corner[1], scales.group_n, span)
     cute.arch.cp_async_mbarrier_arrive_noinc(scales.full + at.stage)
     return advance(at, count_entries(scales))
 

@@ -112,13 +112,6 @@ def largest_group(groups: Groups) -> Int32:
     return cute.arch.warp_redux_sync(largest, "max")
 
 
-def prefetch_offsets(groups: Groups) -> None:
-    """Idle threads bring them into L1 together, where the scheduler would wait for each 32."""
-    group = cutlass.min(cute.arch.thread_idx()[0], cute.size(groups.mOffsets) - 1)
-    address = (groups.mOffsets.iterator + groups.mOffsets.layout(group)).toint()
-    cute.arch.inline_ptx("prefetch.global.L1 [{$r0}];", read_only_args=[address])
-
-
 def scan(combine: Callable[[Int32, Int32], Int32], value: Int32) -> Int32:
     """This lane's value, combined with those of all the lanes before it."""
     for distance in (1, 2, 4, 8, 16):
@@ -151,7 +144,9 @@ def schedule(groups: Groups, queue: Queue, along_k: cutlass.Constexpr[bool]) -> 
     ring, taken = producer_start(), Int32(0)
 
     for first in cutlass.range(0, cute.size(groups.mOffsets) + (not along_k), WARP, unroll=1):
-        end = scan(cutlass.max, cutlass.max(end_of(groups, first + lane, total), reached))
+        end = cutlass.max(end_of(groups, first + lane, total), reached)
+        if cute.arch.vote_any_sync(end < cute.arch.shuffle_sync_up(end, 1)):  # out of order
+            end = scan(cutlass.max, end)
         begin = Int32(cutlass.select_(lane == 0, reached, cute.arch.shuffle_sync_up(end, 1)))
         group = whole_group(groups, first + lane, begin, end, along_k)
         tiles = group.tile_rows * groups.tiling.columns
@@ -161,7 +156,9 @@ def schedule(groups: Groups, queue: Queue, along_k: cutlass.Constexpr[bool]) -> 
 
         while position < passed:
             if after - tiles <= position and position < after:  # true in exactly one lane
-                row, rows, column = tile_of(groups.tiling, group.rows, position - (after - tiles))
+                row, rows, column = Int32(0), group.rows, position - (after - tiles)
+                if group.tile_rows > 1:  # its divisions would delay a short group's first load
+                    row, rows, column = tile_of(groups.tiling, rows, column)
                 job = Job(group.group, column, group.first_x + row, rows, *group[4:])
                 push(queue, ring, job)
             cute.arch.sync_warp()

@@ -133,7 +133,7 @@ def calls_of(it: Model, tokens: int, like: Tensor) -> list[Call]:
         routes = dispatching.route(choices, it.experts)
         rows = x[routes.tokens], inner
         rounded = {
-            block: [gemmladder.quantize(a, grouped_quantized.input_block(block)) for a in rows]
+            block: [gemmladder.quantize(a, "row") for a in rows]
             for block in (fp8.Fp8ByRow.block, fp8.Fp8ByBlock.block)
         }
         return Call(x, choices, x.new_full(choices.shape, 0.25), routes.offsets, rows, rounded)
@@ -171,7 +171,7 @@ def entrants_of(layer: Any) -> dict[str, Entrant]:
         """With many rows, the layer rounds the tokens, and spreads the codes in their place."""
         if call.rows[0].nbytes < grouped_quantized.MANY_BYTES:
             return [product(call, 0), product(call, 1)]
-        gemmladder.quantize(call.x, grouped_quantized.input_block(block))
+        gemmladder.quantize(call.x, "row")
         return [kernel(call, 0), product(call, 1)]
 
     return entrants | {"products": products, "kernels": lambda it: [kernel(it, 0), kernel(it, 1)]}

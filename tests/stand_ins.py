@@ -112,7 +112,7 @@ def _run(variant, launched, table, alpha, beta, stream, *addresses):
         d.copy_(_fitted(a[: len(d)], *d.shape[1:]))
         return
     if "scale_a" in tensors:
-        by_block = all(slot.layout != Layout.VECTOR for slot in variant.slots)
+        by_block = all(it.layout != Layout.VECTOR for it in variant.slots if it.name == "scale_b")
         a, b = (
             _scaled(a, tensors.pop("scale_a"), 1),
             _scaled(b, tensors.pop("scale_b"), 128**by_block),

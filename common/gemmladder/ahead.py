@@ -15,7 +15,6 @@ from gemmladder.planning import families, planner, quantization
 from gemmladder.planning.device import H100, Device, arch_name
 from gemmladder.planning.plan import Plan
 from gemmladder.planning.problem import Problem
-from gemmladder.products import grouped_quantized
 from gemmladder.products.arguments import check_options
 from gemmladder.products.fp8_linear import input_block
 from gemmladder.pytorch import survey
@@ -213,7 +212,7 @@ def _with_quantized(use: Grouped, weight: QuantizedWeight) -> Iterator[Workload]
     weight = weight.as_packed() if isinstance(weight, Transposed) else weight
     it = QuantizedGroups(use.n, use.k, use.dtype, activation=use.activation, groups=use.groups)
     if isinstance(weight, Fp8Weight):
-        yield Quantized(it.k, it.dtype, grouped_quantized.input_block(weight.block))
+        yield Quantized(it.k, it.dtype, "row")
         yield replace(it, format=weight.block)
     elif isinstance(weight, FourBitWeight):
         dtype = it.dtype if weight.mxfp4 else weight.dtype

@@ -154,7 +154,7 @@ class QuantizedGroups(Grouped):
         if not isinstance(it, Packing):
             (a, scale_a), (codes, scales) = (
                 quantize.QUANTIZE.results(quantize.Options(block), (matrix,))
-                for matrix, block in ((x, grouped_quantized.input_block(it)), (weights, it))
+                for matrix, block in ((x, "row"), (weights, it))
             )
             rounded = grouped_quantized.Rounded(it, self.activation, self.dtype)
             yield grouped_quantized.ROUNDED.problem(rounded, (a, codes, scale_a, scales, offsets))

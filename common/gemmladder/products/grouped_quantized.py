@@ -52,11 +52,6 @@ class Rounded(NamedTuple):
     kernel: Kernel = None
 
 
-def input_block(block: Block) -> Block:
-    """Never the whole tensor, or a token's result would depend on the others."""
-    return (1, BLOCK) if block == (BLOCK, BLOCK) else "row"
-
-
 def _sizes(options: Options, codes: Tensor) -> tuple[int, int]:
     """The outputs and the inputs of one product."""
     n, k = options.format[:2] if isinstance(options.format, Packing) else codes.shape[1:]
@@ -121,11 +116,10 @@ def _describe_fp8(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offsets: Tensor,
 ) -> Problem:  # fmt: skip
     plain, (count, n, _) = _as_lesson_19(options.activation, results, a, b, offsets), b.shape
+    of_a = matrix_of(scale_a, (len(a), 1, 1), "m1")
     if options.block == (BLOCK, BLOCK):
-        of_a = matrix_of(scale_a, (len(a), scale_a.shape[1], 1), "m/")
         of_b = matrix_of(scale_b, (scale_b.shape[1], scale_b.shape[2], count), "//")
     else:
-        of_a = matrix_of(scale_a, (len(a), 1, 1), "m1")
         of_b = matrix_of(scale_b, (n, 1, count), "n1")
     operands = {**plain.operands, "scale_a": of_a, "scale_b": of_b}
     return plain._replace(operands=operands, product="grouped_fp8")
@@ -166,7 +160,7 @@ def _rounded_first(options: Options, tensors: Tensors, outs: Sequence[Tensor]) -
     x, codes, scales, offsets, tokens = tensors
     assert not isinstance(options.format, Packing)
     rounded = Rounded(options.format, options.activation, x.dtype, options.kernel)
-    rounding = quantize.Options(input_block(rounded.block))
+    rounding = quantize.Options("row")
     if tokens is None or len(tokens) * x.shape[1] * x.itemsize < MANY_BYTES:
         a, scale_a = launching.launch(quantize.QUANTIZE, rounding, (_rows(x, tokens),))
     else:
@@ -239,8 +233,7 @@ def _reference(
 ) -> list[Tensor]:  # fmt: skip
     a = x
     if not (isinstance(options.format, Packing) or options.transposed):
-        block = input_block(options.format)
-        a = scaled(*quantize.reference(x, block), block, wide)
+        a = scaled(*quantize.reference(x, "row"), "row", wide)
     return [_sums(options, _rows(a, tokens).to(wide), codes, scales, offsets, x.dtype)]
 
 
@@ -323,7 +316,7 @@ def _check_rounded(options: Rounded, a: Tensor, b: Tensor, *others: Tensor) -> l
 def _reference_of_rounded(
     options: Rounded, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offsets: Tensor
 ) -> list[Tensor]:
-    a = scaled(a, scale_a, input_block(options.block), torch.float64)
+    a = scaled(a, scale_a, "row", torch.float64)
     return [_sums(Options(*options[:2]), a, b, scale_b, offsets, options.out_dtype)]
 
 

@@ -52,7 +52,6 @@ MXFP4 = False
 DEPENDENT_LAUNCH = True
 BAND = 4
 DYNAMIC = 1
-BLOCKS_PER_SM = 1
 SMS = 132
 
 require(STEP in (8, 16, 32, 64), "STEP must be 8, 16, 32 or 64")
@@ -63,7 +62,7 @@ require(STRIPS * TILE_M <= 64 or TILE_N <= 128, "only two warpgroups have regist
 require(GROUP in ((32,) if MXFP4 else (32, 64, 128)), "GROUP must be 32, or for int4 64 or 128")
 require(STAGES >= 2, "STAGES must be at least 2: one to multiply and one to fill")
 require(DYNAMIC in (0, 1), "DYNAMIC must be 0 or 1")
-require(all(1 <= it < 2**12 for it in (BAND, BLOCKS_PER_SM, SMS)), "a count must be 1 to 4,095")
+require(1 <= BAND < 2**12 and 1 <= SMS < 2**12, "BAND and SMS must be 1 to 4,095")
 
 WARPGROUPS, MMA_WARPS = TILE_N // ROWS, TILE_N // 16
 TALL = STRIPS * TILE_M > 64 and TILE_N > 64  # then the consumers need the producer's registers
@@ -216,7 +215,7 @@ def kernel(
     else:
         if cutlass.const_expr(TALL):
             cute.arch.setmaxregister_increase(232)
-        job_queue.prefetch_offsets(groups)
+        hopper.prefetch_elements(groups.mOffsets)  # or the scheduler would wait for each 32
         consume(mD, epilogue, shared, queue)
 
 
@@ -230,12 +229,12 @@ def launch(
     tiling = Tiling(cute.ceil_div(mD.shape[1], width_of(epilogue)), STEP, TILE_M, band)
     groups = Groups(mRowEnds[0, 0, None], tiling, *mA.shape[:2], mCounter, dynamic)
     if dynamic > 0:
-        counter.reset(mCounter, sms * BLOCKS_PER_SM, stream, DEPENDENT_LAUNCH)
+        counter.reset(mCounter, sms, stream, DEPENDENT_LAUNCH)
     kernel(any_height.make_descriptor(mA, STEP), mA.element_type, mB, mD, epilogue, groups).launch(
-        grid=[1, 1, sms * BLOCKS_PER_SM],
+        grid=[1, 1, sms],
         block=[THREADS],
         cluster=[1, 1, 1],
-        min_blocks_per_mp=BLOCKS_PER_SM,
+        min_blocks_per_mp=1,  # which setmaxnreg needs
         preferred_smem_carveout=100,
         use_pdl=DEPENDENT_LAUNCH,
         stream=stream,

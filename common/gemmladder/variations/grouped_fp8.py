@@ -4,6 +4,10 @@ As there, A is called X and B is called W, and a tile's height is the N of its W
 is summed in two parts, so that a partial sum fits in the registers. That leaves none for a result
 to wait in, so a tile is stored before the next one starts. With an activation, the first warpgroup
 multiplies the gate's rows and the second up's.
+
+A thread has two rows of W, so it reads their scales itself as it promotes. But it has a quarter of
+X's rows, and reading all their scales for each k-tile would take a fifth of the time. So X has one
+scale for each row, even where W has one for each block.
 """
 
 from typing import NamedTuple
@@ -31,13 +35,12 @@ if __name__ == "__main__":  # loads the rest of this file, checks and times it, 
 
 # These import their siblings, which only the loader finds.
 from gemmladder.kernels import counter, gating, job_queue, ragged
-from gemmladder.kernels import scales as lesson_18
 from gemmladder.kernels.groups import Tiling
 from gemmladder.kernels.job_queue import Groups, Job, Queue, pop
 from gemmladder.kernels.promotion import promote, start_partial_sum
-from gemmladder.kernels.scales import BLOCK, Scales, Tables
+from gemmladder.kernels.scales import BLOCK, Tables
 
-TILE_M = 192  # the most rows of X in a tile
+TILE_M = 256  # the most rows of X in a tile
 TILE_N = 128  # the rows of W: one consumer warpgroup for every 64
 TILE_K = 128
 STEP = 32  # between heights, and the rows of X that one copy moves
@@ -58,7 +61,7 @@ require(CLUSTER in (1, 2) and DYNAMIC in (0, 1), "CLUSTER must be 1 or 2, and DY
 require(1 <= BAND < 2**12 and CLUSTER <= SMS < 2**12, "BAND and SMS must be 1 to 4,095")
 
 MMA_WARPS = TILE_N // 16
-W_WARP, X_WARP, SCALES_WARP, SCHEDULER_WARP = range(MMA_WARPS, MMA_WARPS + 4)
+W_WARP, X_WARP, SCHEDULER_WARP = range(MMA_WARPS, MMA_WARPS + 3)
 LAYERS = TILE_K // BLOCK  # of a stage. Each is one partial sum deep
 WIDTH = TILE_N // 2 if GATED else TILE_N  # the columns of D in a tile
 PIECE = min(TILE_M, 64)  # the rows of X that are stored at a time
@@ -125,20 +128,31 @@ def produce(
     hopper.drain(shared.empty, ring, STAGES)
 
 
-@cute.jit
-def produce_scales(tables: Tables, scales: Scales, mD: cute.Tensor, queue: Queue) -> None:
-    """An entry for every 128 of K, or with row scales one for each job. One warp runs this."""
-    job, head = pop(queue, consumer_start())
-    at = producer_start()
-    while job.rows > 0:
-        experts = Tables(tables.mScaleA, cute.domain_offset((0, 0, job.group), tables.mScaleB))
-        first_w = my_tile(job, mD).first_w
-        corner = job.first_x, *(first_w + part * mD.shape[0] for part in range(1 + GATED))
-        entries = LAYERS * count_k_tiles(job) if scales.by_block else Int32(job.has_group)
-        for k_block in cutlass.range(entries, unroll=1):
-            at = lesson_18.load_scales(experts, scales, at, corner, k_block)
-        job, head = pop(queue, head)
-    lesson_18.finish_loads()
+def scales_of_w(mScale: cute.Tensor, job: Job, mD: cute.Tensor) -> tuple[cute.Tensor, ...]:
+    """Those of this thread's two rows, along K. A row's own scale has a stride of 0 there."""
+    warp_idx, span = cute.arch.warp_idx(), 1 if cute.is_static(mScale.stride[1]) else BLOCK
+    first = my_tile(job, mD).first_w + warp_idx // 4 * (mD.shape[0] if GATED else 64)
+    rows = (first + warp_idx % 4 * 16 + cute.arch.lane_idx() // 4 + 8 * i for i in range(2))
+    last = mScale.shape[0] - 1
+    return tuple(mScale[cutlass.min(row // span, last), None, job.group] for row in rows)
+
+
+def read_factors(gScales: tuple[cute.Tensor, ...], k_block: Int32, height: int) -> cute.Tensor:
+    """One for each value of a partial sum. Past K there are only zeros, so any will do."""
+    scales = cute.make_rmem_tensor(2, Float32)
+    for i, gScale in enumerate(gScales):
+        scales[i] = gScale[cutlass.min(k_block, cute.size(gScale) - 1)]
+    return cute.make_tensor(
+        scales.iterator, cute.make_layout((2, 2, height // 8), stride=(0, 1, 0))
+    )
+
+
+def apply_scales_of_x(acc: cute.Tensor, mScale: cute.Tensor, job: Job) -> None:
+    sums = cute.make_tensor(acc.iterator, (2, 2, TILE_M // 8))  # (X's row, W's row, X's row)
+    for i in range(TILE_M // 4):
+        row = job.first_x + 8 * (i // 2) + 2 * (cute.arch.lane_idx() % 4) + i % 2
+        pair, scale = sums[i % 2, None, i // 2], mScale[cutlass.min(row, mScale.shape[0] - 1), 0, 0]
+        pair.store(pair.load() * scale)
 
 
 def make_wgmma(height: int) -> cute.TiledMma:
@@ -150,38 +164,33 @@ def make_wgmma(height: int) -> cute.TiledMma:
 
 @cute.jit
 def multiply(
-    acc: cute.Tensor, shared: Shared, scales: Scales, ring: Ring, at: Ring, k_tiles: Int32,
+    acc: cute.Tensor, shared: Shared, gScales: tuple[cute.Tensor, ...], ring: Ring, k_tiles: Int32,
     height: cutlass.Constexpr[int],
-) -> tuple[Ring, Ring]:  # fmt: skip
+) -> Ring:  # fmt: skip
     """Lesson 18's main loop, on the first `height` rows of the tile."""
     parts = 1 + (height > TILE_M // 2 > 64)
-    rows, whole = height // parts, make_wgmma(TILE_M)
+    rows = height // parts
     wgmma, by_part = make_wgmma(rows), cute.make_layout(((2, 2, rows // 8), 1, 1, parts))
     sX = cute.composition(shared.sX, (height, None, None))
     tCrW, tCrX = hopper.make_fragments(wgmma, shared.sW, sX, cute.arch.warp_idx())
     tCrX = cute.logical_divide(tCrX, (None, 1))  # (MMA, (1, parts), 4, layers)
     partial = cute.make_rmem_tensor(by_part.shape[:3], Float32)
 
-    for _ in cutlass.range(k_tiles, unroll=1):
+    for step in cutlass.range(k_tiles, unroll=1):
+        factors = [read_factors(gScales, step * LAYERS + i, rows) for i in range(LAYERS)]
         cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
         for i in cutlass.range_constexpr(LAYERS):
             layer = ring.stage * LAYERS + i
             for part in cutlass.range_constexpr(parts):
                 w, x = tCrW[None, None, None, layer], tCrX[None, (None, part), None, layer]
                 start_partial_sum(wgmma, partial, w, x)
-                if cutlass.const_expr(part == 0):  # while the WGMMAs run
-                    lesson_18.wait_for_block_scales(scales, at)
-                    factors, at = lesson_18.take_block_scales(scales, at, whole, swapped=True)
                 warpgroup.wait_group(0)
                 if cutlass.const_expr(i == LAYERS - 1 and part == parts - 1):
                     hopper.release(shared.empty, ring.stage)
-                sums, its_factors = (
-                    cute.make_tensor(it.iterator, by_part)[None, 0, 0, part]
-                    for it in (acc, factors)
-                )
-                promote(sums, partial, its_factors)
+                sums = cute.make_tensor(acc.iterator, by_part)[None, 0, 0, part]
+                promote(sums, partial, factors[i])
         ring = advance(ring, STAGES)
-    return ring, at
+    return ring
 
 
 @cute.jit
@@ -197,17 +206,19 @@ def write_tile(acc: cute.Tensor, output: Output | gating.Gated, shared: Shared, 
 
 
 @cute.jit
-def consume(output: Output | gating.Gated, shared: Shared, scales: Scales, queue: Queue) -> None:
+def consume(output: Output | gating.Gated, tables: Tables, shared: Shared, queue: Queue) -> None:
     job, head = pop(queue, consumer_start())
-    ring, at = consumer_start(), consumer_start()
+    ring = consumer_start()
     while job.rows > 0:
         acc = cute.make_rmem_tensor(TILE_M // 2, Float32)
         acc.fill(0.0)
         if job.has_group:
+            gScales = scales_of_w(tables.mScaleB, job, output.mD)
+            hopper.prefetch_elements(tables.mScaleA[None, 0, 0], job.first_x)
             for height in cutlass.range_constexpr(STEP, TILE_M + 1, STEP):
                 if ragged.round_up(job.rows, STEP) == height:
-                    ring, at = multiply(acc, shared, scales, ring, at, count_k_tiles(job), height)
-            at = lesson_18.apply_row_scales(acc, scales, at, make_wgmma(TILE_M), swapped=True)
+                    ring = multiply(acc, shared, gScales, ring, count_k_tiles(job), height)
+            apply_scales_of_x(acc, tables.mScaleA, job)
         write_tile(acc, output, shared, job)
         job, head = pop(queue, head)
     cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive TMA's reads
@@ -219,14 +230,12 @@ def kernel(
     output: Output | gating.Gated, groups: Groups,
 ) -> None:  # fmt: skip
     warp_idx, shared, queue = cute.arch.warp_idx(), allocate(), job_queue.allocate_queue()
-    group_n, entries = (16, LAYERS * STAGES) if tables.by_block else (1, 1)  # a group is a strip
-    scales = lesson_18.allocate_scales((TILE_M, TILE_N), group_n, entries, MMA_WARPS)
     if cute.arch.thread_idx()[0] == 0:
         primitives.prefetch_tensormap(w.get_ptr())
         primitives.prefetch_tensormap(x.get_ptr())
         readers = MMA_WARPS * cute.arch.cluster_size()
         hopper.init_stages(shared.full, shared.empty, STAGES, 2, readers)
-        job_queue.init_queue(queue, MMA_WARPS + 3)
+        job_queue.init_queue(queue, MMA_WARPS + 2)
     hopper.publish_barriers()
     hopper.wait_for_previous_kernel(DEPENDENT_LAUNCH)  # it may be the one that writes the offsets
     hopper.let_next_kernel_start(DEPENDENT_LAUNCH)
@@ -238,15 +247,13 @@ def kernel(
             produce(w, False, output.mD, shared, queue, groups.tiling.columns)
         elif warp_idx == X_WARP:
             produce(x, True, output.mD, shared, queue, groups.tiling.columns)
-        elif warp_idx == SCALES_WARP:
-            produce_scales(tables, scales, output.mD, queue)
-        else:
+        elif warp_idx == SCHEDULER_WARP:
             job_queue.schedule(groups, queue, False)
     else:
         if cutlass.const_expr(TALL):
             cute.arch.setmaxregister_increase(232)
-        job_queue.prefetch_offsets(groups)
-        consume(output, shared, scales, queue)
+        hopper.prefetch_elements(groups.mOffsets)  # or the scheduler would wait for each 32
+        consume(output, tables, shared, queue)
 
 
 @cute.jit
@@ -284,9 +291,9 @@ LESSON = Lesson(
     targets=HOPPER,
     dtypes=("float8_e4m3fn",),
     access=Access(a=ROW_MAJOR, b=ROW_MAJOR, d=ROW_MAJOR if GATED else ROW_MAJOR + ANY_STRIDES),
-    teaches=("UTMALDG", "QGMMA", "LDGSTS", "SHFL"),
+    teaches=("UTMALDG", "QGMMA", "FFMA", "SHFL"),
     run_time=("CLUSTER", "BAND", "DYNAMIC", "SMS"),
     mnk=(32768, 1536, 2048),
     product="grouped_fp8",
-    roles=Roles(load=[W_WARP, X_WARP, SCALES_WARP], multiply=range(MMA_WARPS), persistent=True),
+    roles=Roles(load=[W_WARP, X_WARP], multiply=range(MMA_WARPS), persistent=True),
 )

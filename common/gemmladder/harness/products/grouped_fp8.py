@@ -45,7 +45,7 @@ class GroupedFp8Case(QuantizedGroupsCase):
             return torch.exp2(exponents - 1) if draw.integers else size * torch.exp2(exponents / 2)
 
         it, b = self.plain(draw), draw.values((self.groups, self.n, self.k), E4M3)
-        scale_a = scales(it.a, grouped_quantized.input_block(self.block), 1.0).T.contiguous().T
+        scale_a = scales(it.a, "row", 1.0)
         operands = GroupedFp8Operands(
             self, it.a, b, None, offsets=it.offsets, bounds=it.bounds,
             scale_a=scale_a, scale_b=scales(b, self.block, max(self.k, 1) ** -0.5),
@@ -83,7 +83,7 @@ class GroupedFp8Operands(QuantizedGroups):
     def values(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """A and B, with their scales applied."""
         scaled, block = grouped_quantized.scaled, self.case.block
-        a = scaled(self.a, self.scale_a, grouped_quantized.input_block(block), dtype)
+        a = scaled(self.a, self.scale_a, "row", dtype)
         return a, scaled(self.b, self.scale_b, block, dtype)
 
     def check(self, result: Tensor, *, precision: str | None = None, **how: Any) -> None:

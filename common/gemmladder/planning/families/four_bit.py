@@ -13,7 +13,7 @@ from gemmladder.planning.slicing import LONGEST_SUM
 
 LESSON, PRODUCT = "22-four-bit", "four_bit"
 ROWS, TILE_K = 64, 128  # of a packed tile, as in the lesson's codes.py
-SPLITS = (1, 2, 3, 4, 6, 8)
+SPLITS = (1, 2, 3, 4, 5, 6, 8)
 
 
 def _tiles(*shapes: tuple[int, int, int]) -> tuple[Constants, ...]:
@@ -39,7 +39,6 @@ class Terms(NamedTuple):
     waited_rows: float  # the same, times those rows
     memory_us: float  # every byte once, at the peak rate
     power: float  # what the mean SM multiplies, which lowers the clock
-    uneven: float  # a block's packed tiles, where an SM has room to get one block too many
     rounds: float  # of blocks that start together
     stored: float  # millions of results
     exchanged: float  # millions of partial sums
@@ -48,9 +47,8 @@ class Terms(NamedTuple):
 
 
 RATES = Terms(
-    decoded=0.133, multiplied=0.0014, waited=0.203, waited_rows=0.00285, memory_us=0.881,
-    power=0.000617, uneven=0.00696, rounds=1.72, stored=26.4, exchanged=206, peers=0.11,
-    senders=0.0255,
+    decoded=0.129, multiplied=0.0011, waited=0.194, waited_rows=0.00288, memory_us=0.473,
+    power=0.000633, rounds=1.48, stored=102, exchanged=243, peers=0.11, senders=0.0206,
 )  # fmt: skip
 
 
@@ -79,11 +77,14 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
                 continue
             blocks, steps = -(-tiles // room), -(-k_tiles // split)
             rounds, results = -(-blocks // occupancy), 1e-6 * blocks * tile_m * tile_n / split
-            decoded, waited = blocks * steps * packed, rounds * steps * (1 + weights) / 2
+            # A grid that overfills the room beside the last one piles up on the first SMs to end.
+            overfill = min(max(2 * tiles * split / device.sms - occupancy + 0.5, 0), 1)
+            decoded = (blocks + overfill * max(occupancy - blocks, 0)) * steps * packed
+            waited = rounds * steps * (1 + weights) / 2
             work = Terms(
                 decoded, decoded * tile_m, waited, waited * tile_m, memory_us,
                 tiles * k_tiles * packed * tile_m / device.sms,
-                steps * packed * (1 < blocks < occupancy), rounds, results * result_bytes / 2,
+                rounds, results * result_bytes / 2,
                 results * weights * (split - 1), split - 1, packed * (split - 1),
             )  # fmt: skip
             settings = {"SPLIT": split}

@@ -1,9 +1,11 @@
 """4-bit experts. Only the GPU knows the groups, so the choice goes by their mean size."""
 
+import math
 from collections.abc import Iterator
 
 from gemmladder.catalog import Constants
 from gemmladder.planning.device import Device
+from gemmladder.planning.families.four_bit import TILE_K
 from gemmladder.planning.family import Choice, is_half_on_hopper
 from gemmladder.planning.problem import Problem
 
@@ -11,16 +13,21 @@ LESSON = PRODUCT = "grouped_four_bit"
 
 
 def _tile(*values: int) -> Constants:
-    names = "TILE_M", "TILE_N", "STRIPS", "STEP", "STAGES", "BLOCKS_PER_SM"
-    return dict(zip(names, values, strict=True))
+    return dict(zip(("TILE_M", "TILE_N", "STRIPS", "STEP", "STAGES"), values, strict=True))
 
 
-# Up to so many rows in the mean group: the plain tile, and the gated one.
-_BY_ROWS = {
-    12: (_tile(16, 64, 1, 8, 5, 4), _tile(16, 64, 2, 8, 4, 3)),
-    float("inf"): (_tile(128, 128, 2, 16, 4, 1),) * 2,
-}
-TILES = tuple({str(tile): tile for tiles in _BY_ROWS.values() for tile in tiles}.values())
+# For a few rows, with the microseconds of a k-tile. Each has so many stages that an SM holds one
+# block: two could both be dealt a job while other SMs idle.
+_SHORT = (
+    (_tile(16, 64, 2, 8, 10), 0.4),
+    (_tile(16, 192, 1, 8, 8), 0.53),
+    (_tile(16, 128, 2, 8, 8), 0.7),
+)
+_TALL = _tile(128, 128, 2, 16, 4)
+_TALLEST = _tile(256, 128, 1, 32, 3)  # decodes half as often, but has no room for a gate
+TILES = (*(tile for tile, _ in _SHORT), _TALL, _TALLEST)
+
+_FEW, _MANY = 12, 384  # rows in the mean group
 
 
 def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
@@ -28,7 +35,16 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
-    mean_rows = problem.a.shape[0] / problem.b.shape[2]
-    tiles = next(tiles for most, tiles in _BY_ROWS.items() if mean_rows <= most)
-    settings = {"DYNAMIC": int(mean_rows > 32)}
-    yield Choice(LESSON, tiles[bool(problem.formula.activation)], settings, batch_invariant=True)
+    (m, n, k, _), groups = problem.mnkl, problem.b.shape[2]
+    gated = bool(problem.formula.activation)
+    if m > _FEW * groups:
+        tile = _TALLEST if m > _MANY * groups and not gated else _TALL
+        yield Choice(LESSON, tile, {"DYNAMIC": 1}, batch_invariant=True)
+        return
+    # A token chooses no expert twice, but several tokens will.
+    busy = groups * (1 - (1 - 1 / groups) ** m) if 2 * m > groups else m
+    for tile, step_us in _SHORT:
+        if tile["STRIPS"] == 2 or not gated:
+            columns = math.ceil(n * (1 + gated) / (tile["STRIPS"] * tile["TILE_N"]))
+            us = math.ceil(busy * columns / device.sms) * k / TILE_K * step_us
+            yield Choice(LESSON, tile, {"DYNAMIC": 0}, us, batch_invariant=True)
