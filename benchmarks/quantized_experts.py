@@ -64,7 +64,7 @@ class Call(NamedTuple):
     weights: Tensor
     offsets: Tensor
     rows: tuple[Tensor, Tensor]
-    rounded: dict[Any, list[tuple[Tensor, Tensor]]]  # those rows, by the block of FP8's weights
+    rounded: list[tuple[Tensor, Tensor]]  # those rows in FP8, and their scales
 
 
 Entrant = Callable[[Call], Sequence[Tensor]]
@@ -132,10 +132,7 @@ def calls_of(it: Model, tokens: int, like: Tensor) -> list[Call]:
     def call(choices: Tensor) -> Call:
         routes = dispatching.route(choices, it.experts)
         rows = x[routes.tokens], inner
-        rounded = {
-            block: [gemmladder.quantize(a, "row") for a in rows]
-            for block in (fp8.Fp8ByRow.block, fp8.Fp8ByBlock.block)
-        }
+        rounded = [gemmladder.quantize(a, "row") for a in rows]
         return Call(x, choices, x.new_full(choices.shape, 0.25), routes.offsets, rows, rounded)
 
     return [call(choices) for choices in drawn]
@@ -162,7 +159,7 @@ def entrants_of(layer: Any) -> dict[str, Entrant]:
         return entrants
 
     def kernel(call: Call, i: int) -> Tensor:
-        (a, scale_a), (b, scale_b) = call.rounded[block][i], weights[i].parts
+        (a, scale_a), (b, scale_b) = call.rounded[i], weights[i].parts
         asked = grouped_quantized.Rounded(block, activations[i], torch.bfloat16)
         tensors = a, b, scale_a, scale_b, call.offsets
         return launching.launch(grouped_quantized.ROUNDED, asked, tensors)[0]

@@ -102,10 +102,9 @@ def test_it_compiles_whole_and_runs_in_other_types(device, format):
     assert_agrees(experts.half(), "as gpt-oss", outcome(experts), limit_of(format))
 
 
-@pytest.mark.parametrize("format", ["row", "block"])
 @torch.no_grad()
-def test_rounding_tokens_before_they_are_spread_gives_the_same_bits(device, format, monkeypatch):
-    experts = CONVERTERS[format](layer(device, **KINDS["fused"]))
+def test_rounding_tokens_before_they_are_spread_gives_the_same_bits(device, monkeypatch):
+    experts = to_fp8(layer(device, **KINDS["fused"]))
     afterwards = experts(*inputs(experts.down_proj))
     monkeypatch.setattr(grouped_quantized, "MANY_BYTES", 0)
     assert torch.equal(experts(*inputs(experts.down_proj)), afterwards)
@@ -131,6 +130,15 @@ def test_the_product_alone(device, kind):
         weight.grouped(x[:, :128], offsets)
     with pytest.raises(ArgumentError, match=r"must be \(3,\) in int32"):
         weight.grouped(x, offsets[1:])
+
+
+@torch.no_grad()
+def test_it_is_exported_for_any_count_of_tokens():
+    experts, tokens = to_fp8(layer("cpu", **KINDS["fused"])), torch.export.Dim("tokens", min=2)
+    example = tuple(it.detach() for it in inputs(experts.down_proj))
+    program = torch.export.export(experts, example, dynamic_shapes=[{0: tokens}] * 3).module()
+    fewer = inputs(experts.down_proj, 5)
+    assert torch.equal(program(*fewer), experts(*fewer))
 
 
 def test_the_weights_are_frozen_and_none_is_kept_decoded(device):
@@ -193,6 +201,15 @@ def test_filter_is_asked_about_experts():
     assert model.config._experts_implementation == "gemmladder"
     with pytest.warns(UserWarning, match=r"experts \(it is quantised already, as Fp8ByRow\)"):
         to_int4(model, group=32, filter=lambda layer, name: "experts" in name)
+
+
+def test_convert_names_only_experts_that_run_elsewhere(recwarn):
+    experts = model_of("Mixtral").model.layers[0].mlp.experts
+    with pytest.warns(UserWarning, match='experts need experts_implementation="gemmladder"'):
+        gemmladder.convert(experts)
+    experts.config._experts_implementation = "gemmladder"
+    gemmladder.convert(experts)
+    assert not [it for it in recwarn if "gemmladder" in str(it.message)]
 
 
 def test_a_group_that_does_not_divide_the_experts_changes_nothing():

@@ -3,7 +3,7 @@
 | The call | Runs on |
 |---|---|
 | 4 bits on Hopper, with an x of the weight's own type | `variations/grouped_four_bit.py` |
-| FP8 on Hopper, with a 16-bit x | `quantize()`, and then `variations/grouped_fp8.py` |
+| FP8 on Hopper, with a 16-bit x | `quantize()` by row, and then `variations/grouped_fp8.py` |
 | any other 16-bit one on Hopper, and the gradient | lesson 19, on weights decoded for that call |
 | fp32, or any other device | torch, which decodes a few weights at a time |
 """
@@ -156,7 +156,7 @@ def _of_copies(options: Options, tensors: Tensors, outs: Sequence[Tensor]) -> li
 
 
 def _rounded_first(options: Options, tensors: Tensors, outs: Sequence[Tensor]) -> list[Tensor]:
-    """A row's codes and scales are its token's, so either order gives the same bits."""
+    """A row's codes and its one scale are its token's, so either order gives the same bits."""
     x, codes, scales, offsets, tokens = tensors
     assert not isinstance(options.format, Packing)
     rounded = Rounded(options.format, options.activation, x.dtype, options.kernel)
@@ -166,7 +166,7 @@ def _rounded_first(options: Options, tensors: Tensors, outs: Sequence[Tensor]) -
     else:
         a, scale_a = launching.launch(quantize.QUANTIZE, rounding, (x,))
         a = a.view(torch.uint8).index_select(0, tokens).view(a.dtype)
-        scale_a = scale_a.T.index_select(1, tokens).T
+        scale_a = scale_a.index_select(0, tokens)
     return launching.launch(ROUNDED, rounded, (a, codes, scale_a, scales, offsets))
 
 
