@@ -136,7 +136,7 @@ def test_the_product_alone(device, kind):
 def test_it_is_exported_for_any_count_of_tokens():
     experts, tokens = to_fp8(layer("cpu", **KINDS["fused"])), torch.export.Dim("tokens", min=2)
     example = tuple(it.detach() for it in inputs(experts.down_proj))
-    program = torch.export.export(experts, example, dynamic_shapes=[{0: tokens}] * 3).module()
+    program = torch.export.export(experts, example, dynamic_shapes=[({0: tokens},) * 3]).module()
     fewer = inputs(experts.down_proj, 5)
     assert torch.equal(program(*fewer), experts(*fewer))
 
