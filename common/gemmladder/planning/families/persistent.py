@@ -41,7 +41,7 @@ TILES = _TILES_BY_K[320] + _TILES_BY_K[32] + _TILES_BY_K[16]
 
 # For an epilogue that is smooth, or fused with further whole matrices, by the least K at which each
 # pays. They load less than the narrower ping-pong, but leave few registers for the epilogue.
-WIDE_TILES = {
+WIDE_TILES: dict[int, Constants] = {
     768: {**_SHARED, "TILE_N": 160, "PING_PONG": True},
     2048: {**_SHARED, "TILE_N": 192, "PING_PONG": True},
 }
