@@ -30,6 +30,7 @@ from publishing import (
     steps,
     timelines,
     true_fp32,
+    whole_models,
 )
 from publishing.diagrams import DIAGRAMS
 from publishing.results import NOT_MEASURED, NotMeasured, Results
@@ -59,6 +60,7 @@ BLOCKS: dict[str, Callable[..., str]] = {
     "shapes": performance.shapes,
     "host": performance.host,
     "model": performance.model,
+    "models": whole_models.against,
     "int4": int4.block,
     "quantized_experts": experts.quantized,
     "precompile_time": performance.precompile_time,

@@ -12,7 +12,7 @@ from publishing.markdown import microseconds, ratio, table
 from publishing.results import NotMeasured, Results
 
 RUNS = (
-    "drawn", "drawn_others", "bench", "awkward", "cliffs", "ladder", "models", "invariant",
+    "drawn", "drawn_others", "bench", "awkward", "cliffs", "ladder", "models",
     "llama_fp8", "experts", "planner_sweep", "experiments", "counters", "sanitize", "steps",
     "timelines", "fp32", "int4", "quantized_experts", "precompile_time",
 )  # fmt: skip

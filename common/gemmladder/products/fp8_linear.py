@@ -1,7 +1,8 @@
 """What an FP8 layer computes: `quantize()` of its input, and then `scaled_gemm()`.
 
 Calling those two would take four views, two look-ups and three allocations. That is enough to leave
-a fast GPU waiting for the host, so here they share one look-up, and one operator for torch.compile.
+a fast GPU waiting for the host, so here they share one look-up and one operator. For many rows,
+fp8_compiled.py takes that operator apart again under torch.compile.
 """
 
 from collections.abc import Sequence
