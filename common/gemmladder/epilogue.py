@@ -9,22 +9,22 @@ results. Those travel together in the place of C, as `Operands`. `gather` then r
 `epilogue` returns the first result and stores the others itself.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, cute
 
 from gemmladder.activations import ACTIVATIONS
+from gemmladder.fusion import subroutine
 from gemmladder.fusion.expression import Expression
 from gemmladder.fusion.primitives import PRIMITIVES
 
 Values: TypeAlias = cute.TensorSSA
 
-# A thread has up to 256 values. With a copy of a longer expression for each, in instructions, the
-# compiler takes minutes.
-_MOST_UNROLLED = 96
+_SUBROUTINE_INSTRUCTIONS = 2048  # at most, if that can be: 32 KB, for the instruction cache
 
 
 @cute.Tensor.register  # so that it passes a kernel's annotation of mC, which the DSL checks
@@ -80,43 +80,42 @@ class Epilogue:
         """
         inputs = [x.to(Float32).reshape(acc.shape) for x in inputs]
         if self.expression is not None:
-            expression: Expression = self.expression
-            is_short = expression.instructions <= _MOST_UNROLLED
-            return self._evaluate([acc, *inputs]) if is_short else self._in_a_loop([acc, *inputs])
+            evaluate = _call if self.expression.is_long else _evaluate
+            return evaluate(self.expression, [acc, *inputs], self.constants)
         x = acc * self.alpha
         if inputs:
             x = x + inputs[0] * self.beta
         return [ACTIVATIONS[self.activation].fused(x, cute), x] if self.activation else [x]
 
-    def _evaluate(self, inputs: list[Values]) -> list[Values]:
-        expression: Expression = self.expression
-        return expression.evaluate(
-            dict(zip((0, *expression.operands), inputs, strict=True)),
-            [cute.full_like(inputs[0], constant) for constant in self.constants],
-            lambda name, *arguments: PRIMITIVES[name].in_kernel(*arguments, cute),
-        )
 
-    def _in_a_loop(self, inputs: list[Values]) -> list[Values]:
-        """`_evaluate`, an element at a time. The loop's index puts the values in local memory."""
-        shape = (1, cute.size(inputs[0].shape))
-        sources = [cute.make_rmem_tensor(shape, Float32) for _ in inputs]
-        targets = [cute.make_rmem_tensor(shape, Float32) for _ in self.expression.results]
-        for source, values in zip(sources, inputs, strict=True):
-            source.store(values.reshape(shape))
-
-        def element(i: Int32) -> None:
-            results = self._evaluate([source[None, i].load() for source in sources])
-            for target, result in zip(targets, results, strict=True):
-                target[None, i].store(result)
-
-        _loop(element, shape[1])
-        return [target.load().reshape(inputs[0].shape) for target in targets]
+def _evaluate(
+    expression: Expression, inputs: Sequence[Values], constants: Sequence[Float32]
+) -> list[Values]:
+    return expression.evaluate(
+        dict(zip((0, *expression.operands), inputs, strict=True)),
+        [cute.full_like(inputs[0], constant) for constant in constants],
+        lambda name, *arguments: PRIMITIVES[name].in_kernel(*arguments, cute),
+    )
 
 
-@cute.jit
-def _loop(body: cutlass.Constexpr[Callable[[Int32], None]], count: cutlass.Constexpr[int]) -> None:
-    for i in cutlass.range(count, unroll=1):
-        body(i)
+def _call(
+    expression: Expression, inputs: Sequence[Values], constants: Sequence[Float32]
+) -> list[Values]:
+    """`_evaluate`, as calls of one subroutine that takes a few values at a time.
+
+    A loop would not do: registers cannot be indexed at run time.
+    """
+    size = cute.size(inputs[0].shape)
+    fitting = max(_SUBROUTINE_INSTRUCTIONS // expression.instructions, 1)
+    width = next(it for it in (8, 4, 2, 1) if it <= fitting and size % it == 0)
+    groups = [x.reshape((width, size // width)) for x in inputs]
+    targets = [cute.make_rmem_tensor(groups[0].shape, Float32) for _ in expression.results]
+    name, body = f"expression_of_{width}", functools.partial(_evaluate, expression)
+    for i in range(size // width):
+        results = subroutine.call(name, body, [x[None, i] for x in groups], constants)
+        for target, result in zip(targets, results, strict=True):
+            target[None, i].store(result)
+    return [target.load().reshape(inputs[0].shape) for target in targets]
 
 
 def operands_of(mC: cute.Tensor | Operands | None) -> Operands:

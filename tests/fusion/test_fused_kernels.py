@@ -11,13 +11,13 @@ from gemmladder.fusion.function import Function
 from gemmladder.fusion.primitives import COMPARISONS, PRIMITIVES
 from gemmladder.fusion.recorder import Recorder
 from gemmladder.fusion.tracing import trace
+from gemmladder.harness import resources
 from gemmladder.harness.cases import SENTINEL, among_nans, embed
 from gemmladder.planning import planner
 from gemmladder.planning.device import H100
 from gemmladder.planning.families import persistent
 from gemmladder.products import launching
 from gemmladder.products.fused.product import FUSED, Options
-from gemmladder.runtime import compiler
 from gemmladder.runtime.variant import Variant
 
 PING_PONG = {"TILE_N": 128, "PING_PONG": True}
@@ -107,13 +107,14 @@ def long_function(acc, x):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["09", "13 ping-pong", "14", "15", "16"])
-def test_a_long_function_runs_in_a_loop(name):
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_long_function_runs_as_a_subroutine(name):
     kernel = forced(KERNELS[name][0], **KERNELS[name][1])
-    (a, b), x = operands(333, 424, 136), integers(333, 424, seed=2)
+    dtype = torch.float32 if name.endswith("32") else torch.bfloat16
+    (a, b), x = operands(333, 424, 136, dtype=dtype), integers(333, 424, dtype=dtype, seed=2)
     results = launch(a, b, [x], expression_of(long_function, 1), kernel)
     for ours, right in zip(results, long_function(a.double() @ b.double(), x), strict=True):
-        assert torch.equal(ours, right.bfloat16())
+        assert torch.equal(ours, right.to(dtype))
 
 
 def test_a_long_function_is_not_copied_for_each_value():
@@ -122,8 +123,8 @@ def test_a_long_function_is_not_copied_for_each_value():
         Options(Function(expression_of(long_function, 1))),
     )
     plan = planner.plan(FUSED.problem(options, (a, a, a)), H100, "14-split-k")
-    values = plan.config["TILE_M"] * plan.config["TILE_N"] // 256  # at least, for each thread
-    assert 0 < compiler.build(Variant.of(plan)).ptx.count("setp.gt.f32") < 60 * values / 2
+    used = resources.measure(Variant.of(plan))
+    assert used.instructions["CALL"] and 60 <= used.instructions["FSETP"] < 60 * 9  # 8 at a time
 
 
 @pytest.mark.gpu
@@ -163,3 +164,15 @@ def test_every_primitive_is_torchs_on_ordinary_and_special_values():
     quotients = results[list(PRIMITIVES).index("div")]
     ordinary = (x.abs().log10().abs() < 4) & (y.abs().log10().abs() < 4)
     assert (quotients != x / y)[ordinary].float().mean() < 1e-3
+
+
+@pytest.mark.gpu
+def test_roots_and_quotients_of_any_bits():
+    generator = torch.Generator("cuda").manual_seed(0)
+    bits = torch.randint(-(2**31), 2**31, (2, 2048, 2048), generator=generator, device="cuda")
+    x, y = bits.int().view(torch.float32)
+    expression = expression_of(lambda acc, x, y: (x.sqrt(), x / y), 2)
+    results = launch(x[:, :0], y[:0], [x, y], expression)
+    for ours, right, ulps in zip(results, (x.sqrt(), x / y), (0, 2), strict=True):
+        apart = (ours.view(torch.int32).long() - right.view(torch.int32)).abs()
+        assert ((apart <= ulps) | (ours.isnan() & right.isnan())).all()
