@@ -144,9 +144,9 @@ def prefetch_descriptors(*tmas: cpasync.TmaInfo | None) -> None:
             cpasync.prefetch_descriptor(tma.atom)
 
 
-def prefetch_elements(mVector: cute.Tensor, first: Int32 = 0) -> None:
+def prefetch_elements(mVector: cute.Tensor) -> None:
     """Each thread brings one element into L1, for whoever will soon read it."""
-    index = cutlass.min(first + cute.arch.thread_idx()[0], cute.size(mVector) - 1)
+    index = cutlass.min(cute.arch.thread_idx()[0], cute.size(mVector) - 1)
     address = (mVector.iterator + mVector.layout(index)).toint()
     cute.arch.inline_ptx("prefetch.global.L1 [{$r0}];", read_only_args=[address])
 

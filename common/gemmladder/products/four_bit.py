@@ -14,6 +14,7 @@ from torch import Tensor
 from gemmladder.activations import ACTIVATIONS, gate, gate_gradients
 from gemmladder.errors import ArgumentError
 from gemmladder.planning import families
+from gemmladder.planning.families.four_bit import TALLEST_GATED
 from gemmladder.planning.planner import Kernel
 from gemmladder.planning.problem import Formula, Matrix, Problem
 from gemmladder.planning.slicing import LONGEST_SUM
@@ -194,7 +195,7 @@ def _substitute(
     # Only the dense kernels cut a very long sum into slices, or take an empty one.
     if not (one := estimate(problem)) or (options.batch_invariant and x.shape[-1] > LONGEST_SUM):
         return _decoded
-    if others[1] is None or options.batch_invariant:
+    if others[1] is None or options.batch_invariant or problem.mnkl[0] <= TALLEST_GATED:
         return None
     two = sum(map(estimate, apart(options, x, *others[:2])))
     return _in_two_kernels if two < one else None

@@ -147,12 +147,18 @@ def read_factors(gScales: tuple[cute.Tensor, ...], k_block: Int32, height: int) 
     )
 
 
-def apply_scales_of_x(acc: cute.Tensor, mScale: cute.Tensor, job: Job) -> None:
+def read_scales_of_x(mScale: cute.Tensor, job: Job) -> list[Float32]:
+    """The warp holds them all, a row in each lane, so the main loop hides their loads."""
+    rows = (job.first_x + first + cute.arch.lane_idx() for first in range(0, TILE_M, 32))
+    return [mScale[cutlass.min(row, mScale.shape[0] - 1), 0, 0] for row in rows]
+
+
+def apply_scales_of_x(acc: cute.Tensor, scales: list[Float32]) -> None:
     sums = cute.make_tensor(acc.iterator, (2, 2, TILE_M // 8))  # (X's row, W's row, X's row)
     for i in range(TILE_M // 4):
-        row = job.first_x + 8 * (i // 2) + 2 * (cute.arch.lane_idx() % 4) + i % 2
-        pair, scale = sums[i % 2, None, i // 2], mScale[cutlass.min(row, mScale.shape[0] - 1), 0, 0]
-        pair.store(pair.load() * scale)
+        row, pair = 8 * (i // 2) + i % 2, sums[i % 2, None, i // 2]  # of the first lane
+        holder = row % 32 + 2 * (cute.arch.lane_idx() % 4)
+        pair.store(pair.load() * cute.arch.shuffle_sync(scales[row // 32], holder))
 
 
 def make_wgmma(height: int) -> cute.TiledMma:
@@ -214,11 +220,11 @@ def consume(output: Output | gating.Gated, tables: Tables, shared: Shared, queue
         acc.fill(0.0)
         if job.has_group:
             gScales = scales_of_w(tables.mScaleB, job, output.mD)
-            hopper.prefetch_elements(tables.mScaleA[None, 0, 0], job.first_x)
+            scales_of_x = read_scales_of_x(tables.mScaleA, job)
             for height in cutlass.range_constexpr(STEP, TILE_M + 1, STEP):
                 if ragged.round_up(job.rows, STEP) == height:
                     ring = multiply(acc, shared, gScales, ring, count_k_tiles(job), height)
-            apply_scales_of_x(acc, tables.mScaleA, job)
+            apply_scales_of_x(acc, scales_of_x)
         write_tile(acc, output, shared, job)
         job, head = pop(queue, head)
     cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive TMA's reads

@@ -28,6 +28,7 @@ TILES = _tiles(
 )  # fmt: skip
 # Two weights take twice the registers, so there is no tall tile for them.
 GATED_TILES = _tiles((8, 64, 6), (16, 64, 4), (32, 64, 4), (64, 64, 4), (64, 128, 3))
+TALLEST_GATED = max(tile["TILE_M"] for tile in GATED_TILES)
 
 
 class Terms(NamedTuple):
