@@ -2,7 +2,8 @@
 
 In shared memory, 64 of K make a list of 128-byte lines. A K-major tile has one line for each row.
 Any other comes in panels of 64 rows, with one line for each k. The blocks that need the same tile
-each load an equal run of its lines, or of each panel's, and multicast it to the rest.
+each load an equal run of its lines, or of each panel's, and multicast it to the rest. A run may
+start on any line, since the swizzle goes by the address in shared memory, not by the row in a box.
 """
 
 from typing import NamedTuple
@@ -27,7 +28,7 @@ class Box(NamedTuple):
 def describe(mX: cute.Tensor, rows: Int32, blocks: Int32) -> tuple[TensorMap, Box]:
     """The descriptor with which `blocks` blocks load a tile of `rows` together."""
     k_major = is_row_major(mX)
-    lines = Int32(count_lines(rows, blocks, k_major))
+    lines = Int32(count_lines(rows, k_major))
     box = Box(
         (lines if k_major else LINE) // blocks,
         None if k_major else lines // LINE,

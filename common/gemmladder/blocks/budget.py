@@ -42,13 +42,9 @@ def persistent_buffers(
     return Buffers(stages, piece_n, (room - stages * stage) // d_slot)
 
 
-def count_lines(rows: int, blocks: int, k_major: bool) -> int:
-    """The lines that 64 of K take in lesson 15, for a tile that `blocks` load together.
-
-    Each block loads a multiple of 8 rows of a K-major tile. Any other tile is whole panels of 64.
-    """
-    multiple = 8 * blocks if k_major else LINE
-    return (rows + multiple - 1) // multiple * multiple
+def count_lines(rows: int, k_major: bool) -> int:
+    """The lines that 64 of K take in lesson 15. A tile that is not K-major is whole panels."""
+    return rows if k_major else (rows + LINE - 1) // LINE * LINE
 
 
 def balanced_room(tile_n: int) -> int:

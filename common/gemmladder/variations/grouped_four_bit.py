@@ -36,7 +36,7 @@ if __name__ == "__main__":  # loads the rest of this file, checks and times it, 
     main(__file__)
 
 # These import their siblings, which only the loader finds.
-from gemmladder.kernels import codes, counter, job_queue, ragged
+from gemmladder.kernels import codes, counter, job_queue, ragged  # type: ignore[attr-defined]
 from gemmladder.kernels import four_bit as lesson_22  # type: ignore[attr-defined]
 from gemmladder.kernels.codes import ROWS, STEPS, TILE_K
 from gemmladder.kernels.groups import Tiling

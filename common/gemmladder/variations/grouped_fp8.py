@@ -34,7 +34,7 @@ if __name__ == "__main__":  # loads the rest of this file, checks and times it, 
     main(__file__)
 
 # These import their siblings, which only the loader finds.
-from gemmladder.kernels import counter, gating, job_queue, ragged
+from gemmladder.kernels import counter, gating, job_queue, ragged  # type: ignore[attr-defined]
 from gemmladder.kernels.groups import Tiling
 from gemmladder.kernels.job_queue import Groups, Job, Queue, pop
 from gemmladder.kernels.promotion import promote, start_partial_sum

@@ -125,7 +125,7 @@ def _priced(
     mean = short + budget.UNIT * tall_tiles / (cluster_rows * cluster_m)
     area = (mean + (tallest - mean) / waves**0.5) * tile_n
 
-    lines = budget.count_lines(tallest, cluster_n, x.strides[1] == 1)
+    lines = budget.count_lines(tallest, x.strides[1] == 1)
     stages = _count_stages(lines, tile_n, tile_k, facts.in_bytes)
     xs, ws = cost.side(x, lines, cluster_n), cost.side(w, tile_n, cluster_m)
     if x.strides[1] != 1 and cluster_rows * cluster_m > 1 and (short % 64 or tall_tiles):
