@@ -32,6 +32,11 @@ class Unserved(Exception):
     """The call is left to torch. The message says why."""
 
 
+OTHER_TYPES = {
+    it: f"the type is {dtype_name(it)}" for it in (torch.float64, torch.cfloat, torch.cdouble)
+}
+"""Whole programs are written in these, so they are turned down sooner than by an exception."""
+
 REFUSALS = (Unserved, GemmladderError, torch.OutOfMemoryError)  # torch may need no scratch memory
 
 
@@ -57,7 +62,7 @@ def _mm(
             return torch.mul(a, b, out=a.new_empty(*a_shape[:-1], b_shape[-1]))
     elif out is not c and out_dtype is None and not out.numel():
         out.resize_(*a_shape[:-1], b_shape[-1])
-    precision = _precision(dtype) if dtype is torch.float32 else None
+    precision = _precision() if dtype is torch.float32 else None
     options = Options(*formula, out_dtype, None, precision, invariant)
     return launching.launch(GEMM, options, (a, b, c), () if out is None else (out,))[0]
 
@@ -101,11 +106,11 @@ def _dot(invariant: bool, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _in_place(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda invariant, c, a, b, alpha=1, beta=1: operator(invariant, c, a, b, c, alpha, beta)
+    return lambda invariant, c, a, b, **scalars: operator(invariant, c, a, b, out=c, **scalars)
 
 
-def overloads(name: str, operator: Callable[..., Tensor]) -> dict[str, Any]:
-    return {name: operator, f"{name}.out": operator}
+def overloads(name: str, operator: Callable[..., Tensor], *more: str) -> dict[str, Any]:
+    return {name + suffix: operator for suffix in ("", ".out", *more)}
 
 
 def _check(
@@ -130,10 +135,7 @@ def _check(
     return dtype
 
 
-def _precision(dtype: torch.dtype) -> str | None:
-    """For a type that is not of 16 bits."""
-    if dtype is not torch.float32:
-        raise Unserved(f"the type is {dtype_name(dtype)}")
+def _precision() -> str | None:
     allowed = allowed_precision()
     return None if allowed and tf32_guard()() else allowed
 
@@ -147,26 +149,24 @@ def _as_floats(alpha: Any = 1, beta: Any = 1) -> tuple[float, float]:
     return float(alpha), float(beta.real)
 
 
-def _replayed(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def replayed(operator: Callable[..., Tensor], served: str = "") -> Callable[..., Tensor]:
     """torch has written out any negated view by now."""
-    return replay.replayed(operator, has_names, _precision, _as_floats)
+    return replay.replayed(operator, has_names, _precision, _as_floats, served)
 
 
-def _forms(name: str, operator: Callable[..., Tensor], *more: str) -> dict[str, Any]:
-    quick = _replayed(operator)
-    forms = {"": quick, ".out": quick, "_": _in_place(quick)}
-    return {name + suffix: forms.get(suffix, operator) for suffix in ("", *more)}
-
-
-_ACTIVATED = [_replayed(functools.partial(_addmm, 2, it)) for it in ("relu", "gelu_tanh")]
-_WIDENING = ".out", ".dtype", ".dtype_out"
+_ACTIVATED = [replayed(functools.partial(_addmm, 2, it)) for it in ("relu", "gelu_tanh")]
 OPERATORS: dict[str, Callable[..., Tensor]] = {
-    **_forms("mm", functools.partial(_mm, 2), *_WIDENING),
-    **_forms("bmm", functools.partial(_mm, 3), *_WIDENING),
-    **_forms("addmm", functools.partial(_addmm, 2, None), "_", *_WIDENING),
-    **_forms("baddbmm", functools.partial(_addmm, 3, None), "_", *_WIDENING),
-    **_forms("addmv", _addmv, "_", ".out"),
-    **_forms("dot", _dot),
-    **_forms("vdot", _dot),  # they differ only for complex numbers
+    **overloads("mm", functools.partial(_mm, 2), ".dtype", ".dtype_out"),
+    **overloads("bmm", functools.partial(_mm, 3), ".dtype", ".dtype_out"),
+    **overloads("addmm", functools.partial(_addmm, 2, None), ".dtype", ".dtype_out"),
+    **overloads("baddbmm", functools.partial(_addmm, 3, None), ".dtype", ".dtype_out"),
     **overloads("_addmm_activation", _addmm_activation),
+    **overloads("addmv", _addmv),
+    "addmm_": _in_place(functools.partial(_addmm, 2, None)),
+    "baddbmm_": _in_place(functools.partial(_addmm, 3, None)),
+    "addmv_": _in_place(_addmv),
+    "dot": _dot,
+    "vdot": _dot,  # they differ only for complex numbers
 }
+REPLAYED = [name for name in OPERATORS if not ("dtype" in name or "activation" in name)]
+"""Those that take nothing but tensors, alpha and beta."""

@@ -124,12 +124,15 @@ def _kernel(overload: str, ours: Callable[..., Tensor]) -> Callable[..., Any]:
     name, stock = overload.partition(".")[0], torch.library.get_kernel(f"aten::{overload}", BACKEND)
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, BACKEND))  # no other is left by now
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(invariant: bool, *args: Any, **kwargs: Any) -> Any:
+        if reason := aten.OTHER_TYPES.get(args[0].dtype):
+            usage.left_to_torch(name, reason)
+            return stock.call_boxed(keys, *args, **kwargs)
         try:
-            result = ours(modes.batch_invariant, *args, **kwargs)
+            result = ours(invariant, *args, **kwargs)
         except rivalry.Undecided as undecided:
             undecided.race(functools.partial(stock.call_boxed, keys), args, kwargs)
-            return kernel(*args, **kwargs)
+            return kernel(invariant, *args, **kwargs)
         except aten.REFUSALS as refusal:
             usage.left_to_torch(name, aten.reason_of(refusal))
         else:
@@ -137,4 +140,6 @@ def _kernel(overload: str, ours: Callable[..., Tensor]) -> Callable[..., Any]:
             return result
         return stock.call_boxed(keys, *args, **kwargs)
 
-    return private.hidden_from_compiler(kernel)  # which would trace it after a graph break
+    first = aten.replayed(kernel, name) if overload in aten.REPLAYED else kernel
+    first = private.hidden_from_compiler(first)  # which would trace it after a graph break
+    return functools.partial(first, modes.batch_invariant)

@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,6 +73,14 @@ class Execution:
     @functools.cached_property
     def _fallback(self) -> "Execution | None":
         return self.plan.fallback and Execution(self.plan.fallback(), self._names)
+
+    def alone(self, order: Sequence[int]) -> tuple[cache.Function | None, int, Any]:
+        """What `run` would call, unless it needs scratch; its table; and what picks its addresses.
+
+        It picks them from a list in which those of `run` would lie at the places in `order`.
+        """
+        function = None if self._scratch else self._product.function
+        return function, self._product.table, operator.itemgetter(*self._pick(order))
 
     def run(
         self, addresses: Sequence[int], results: Sequence[Tensor],

@@ -81,7 +81,7 @@ sm_carve_out = _shortcut("_get_sm_carveout_experimental", lambda: None)  # SMs t
 # Without these two, a fused MLP sees none of its layers' calls, and runs unfused.
 _count_function_modes = _shortcut("_len_torch_function_stack", lambda: 0)
 _function_mode_at = _find("torch._C:_get_function_stack_at")
-has_names = getattr(torch.Tensor, "has_names", lambda tensor: False)  # torch 2.13 has no names
+has_names = getattr(torch.Tensor, "has_names", callable)  # False at once: torch 2.13 has no names
 
 # They stand for ordinary tensors while torch traces. A layer leaves any unknown type to torch.
 _TRACED = "fake_tensor:FakeTensor", "functional_tensor:FunctionalTensor"

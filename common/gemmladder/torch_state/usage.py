@@ -1,6 +1,6 @@
 """The counts behind `usage()`: what ran on these kernels, and what was left to torch, and why."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from gemmladder.torch_state import private
@@ -23,7 +23,7 @@ class Usage:
         return "\n".join(f"{name:<{names}}  {n:>{counts}}  {where}" for name, n, where in rows)
 
 
-counts = Usage()
+counts = Usage(defaultdict(int), defaultdict(int))  # type: ignore[arg-type]  # a Counter is slower
 
 
 def usage(*, reset: bool = False) -> Usage:
@@ -31,7 +31,7 @@ def usage(*, reset: bool = False) -> Usage:
 
     `reset` then starts the count again.
     """
-    so_far = Usage(counts.served.copy(), counts.left.copy())
+    so_far = Usage(Counter(counts.served), Counter(counts.left))
     if reset:
         counts.served.clear()
         counts.left.clear()

@@ -67,7 +67,9 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
     if asked_for or k <= 4:
         return True
     if problem.a.itemsize == 4:
-        return few <= 16 or many <= 32 or k <= 8
+        # A tiled kernel would cut a small result's K into slices, and need a second launch.
+        is_small = m * n * batch <= 2**16 and 128 < k <= 2**11
+        return few <= 16 or many <= 32 or k <= 8 or is_small
     in_place = _is_aligned(problem.a if m > n else problem.b)  # or a tiled kernel copies it first
     if is_half_on_hopper(problem, device):  # its tiled kernels have prices to compare with
         if (not in_place and few <= 128) or (cost.is_thin(few, k) and few <= 64):
@@ -132,7 +134,7 @@ def _teams(tile: Tile, a: Matrix, b: Matrix, device: Device) -> Iterator[Team]:
     workers = _THREADS // 32 if tile.tensor_cores else _THREADS  # of a block
     if tile.tensor_cores:
         across, split = 1, 1
-    elif b.strides[1] <= b.strides[0] and k > max(2 * tile.tile_k, min(m, n)):
+    elif b.strides[1] <= b.strides[0] and k > max(2 * tile.tile_k, min(m, n, 128)):
         most = min(32 // tile.tile_m, 8) if _is_aligned(b, tile.alignment) else 32
         across, split = 1, min(next_power_of_two(steps), most)
     else:
