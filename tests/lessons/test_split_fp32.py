@@ -78,7 +78,7 @@ def test_it_takes_large_products_and_copies_nothing(layout):
 
 
 def test_it_leaves_the_rest_to_ffma():
-    assert plan(256, 256, 256).kernel == plan(64, 8192, 8192).kernel == "fp32"
+    assert plan(384, 384, 256).kernel == plan(64, 8192, 8192).kernel == "fp32"
     assert plan(4, 4096, 4096).kernel != LESSON
     assert plan(4096, 4096, 4096, precision="ieee").kernel == "fp32"
     assert plan(4096, 4096, 4096, device=replace(H100, arch="sm_100a")).kernel == "fp32"
