@@ -163,15 +163,19 @@ def test_converted_experts_are_saved_one_by_one(model, converter, stored, tmp_pa
 @pytest.mark.filterwarnings("ignore:gemmladder")
 @torch.no_grad()
 def test_names_that_transformers_changes_on_saving_load_again(tmp_path):
-    """As HY4's gate and DeepSeek-V4's head, of which only the codes are renamed."""
+    """As HY4's gate; DeepSeek-V4's head, of which only the codes are renamed; and all of
+    Nemotron-H, while a config of several schemes keeps the model's names."""
     mapping = {r"\.linear_gate": ".gate_proj", r"^head\.weight$": "lm_head.weight"}
-    model = to_fp8(transformers.GraniteMoeForCausalLM(copy.deepcopy(MODELS["granite"])).eval())
-    model.save_pretrained(tmp_path)
+    mapping[r"^backbone\."] = "model."
+    model = transformers.GraniteMoeForCausalLM(copy.deepcopy(MODELS["granite"])).eval()
+    to_int4(model, group=32, filter=lambda _, name: name.endswith("o_proj"))
+    to_fp8(model, block="tensor").save_pretrained(tmp_path)
 
     def rename(tensors):
         tensors["head.weight"] = tensors.pop("lm_head.weight")
-        for key in [it for it in tensors if ".gate_proj" in it]:
-            tensors[key.replace("gate_proj", "linear_gate")] = tensors.pop(key)
+        for key in [*tensors]:
+            old = key.replace("gate_proj", "linear_gate").replace("model.", "backbone.")
+            tensors[old] = tensors.pop(key)
 
     assert_same_bits(from_pretrained(edit(tmp_path, rename), key_mapping=mapping), model)
 

@@ -120,6 +120,10 @@ class Loader:
         )
         return (name, pattern) if name in self.state else (key if key in self.state else None, None)
 
+    def _renamed(self, layer: str) -> str:
+        name: str = conversions.rename_source_key(f"{layer}.weight", self.renamings, [])[0]
+        return name.removesuffix(".weight")
+
     def _place(self, layer: str, keys: dict[str, str]) -> None:
         name, pattern = self._parameter_of(f"{layer}.weight" if min(keys)[0] == "." else layer)
         bands: Sequence[str] = ()
@@ -146,8 +150,7 @@ class Loader:
         Returns the parameter, the layer with the model's word for its band, and all the bands.
         """
         if found := _EXPERT.search(layer):
-            renamed = conversions.rename_source_key(f"{layer}.weight", self.renamings, [])[0]
-            start, band = layer[: found.start()], renamed.split(".")[-2]
+            start, band = layer[: found.start()], self._renamed(layer).split(".")[-1]
             for last, bands in ((band, [band]), ("gate_up_proj", HALVES)):
                 if band in bands and (name := self._parameter_of(f"{start}.{last}")[0]):
                     return name, f"{start}.{found[1]}.{band}", bands
@@ -226,7 +229,7 @@ class Loader:
                         )
                 found = [{suffix: it[i] for suffix, it in found[0].items()} for i in range(*batch)]
             for stored in found:
-                yield self.format.read(Stored(layer, stored), n, k)
+                yield self.format.read(Stored(layer, stored, self._renamed(layer)), n, k)
                 if stored:
                     raise ArgumentError(f"the checkpoint has {keys[min(stored)]} beside its codes")
 

@@ -55,18 +55,20 @@ class CompressedTensors(Format):
         if self.require("strategy", *_BLOCKS, within=weights) == "block":
             self.require("block_structure", [128, 128], "128x128", within=weights)
 
-    def _schemes(self, layer: str) -> list[Mapping[str, Any]]:
+    def _schemes(self, *aliases: str) -> list[Mapping[str, Any]]:
         """Those that name the layer, or else those that may name its class."""
 
         def names(target: str) -> bool:
-            return bool(re.match(target[3:], layer)) if target[:3] == "re:" else target == layer
+            if target[:3] == "re:":
+                return any(re.match(target[3:], layer) for layer in aliases)
+            return target in aliases
 
         named = [it for it in self.groups if any(map(names, it.get("targets", ())))]
         others = [it for it in self.groups if any(x[:1].isupper() for x in it.get("targets", ()))]
         return [it["weights"] for it in named or others or self.groups]
 
     def read(self, stored: Stored, n: int, k: int) -> Int4 | Fp8:
-        schemes = self._schemes(stored.layer)
+        schemes = self._schemes(*stored.names)
         blocks = [_BLOCKS[it["strategy"]] for it in schemes if it["type"] == "float"]
         if len(blocks) == len(schemes) or (blocks and ".weight" in stored):
             return stored.take_fp8(".weight_scale", n, k, blocks)

@@ -18,8 +18,9 @@ SCALE_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e8m0fn
 class Stored:
     """The tensors that a checkpoint has for one matrix, by what follows its layer's name."""
 
-    def __init__(self, layer: str, tensors: dict[str, Tensor]) -> None:
-        self.layer, self.tensors = layer, tensors
+    def __init__(self, layer: str, tensors: dict[str, Tensor], in_model: str = "") -> None:
+        """A config may use the layer's name `in_model`, where transformers gives it another."""
+        self.layer, self.tensors, self.names = layer, tensors, (layer, in_model or layer)
 
     def __contains__(self, suffix: str) -> bool:
         return suffix in self.tensors
