@@ -14,6 +14,7 @@ import gemmladder
 from gemmladder import ArgumentError, gemm, linear
 from gemmladder.products import launching
 from gemmladder.runtime import dispatch
+from gemmladder.torch_state import private
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -84,6 +85,22 @@ def test_what_the_shapes_do_not_show_is_noticed(new):
     b.untyped_storage().resize_(0)
     with pytest.raises(ArgumentError, match="no memory"):
         gemm(a, b)
+
+
+def test_what_a_replay_cannot_do_is_left_to_torch(new, monkeypatch):
+    def refuse(*layout):
+        raise torch.OutOfMemoryError
+
+    a, b = new(1, 1), new(1, 1)
+    c = a.clone()
+    with gemmladder.enable():
+        torch.mm(a, b, out=new(1, 1)), torch.addmm(c, a, b)
+        torch.mm(a, b, out=a)
+        monkeypatch.setattr(private, "allocate", refuse)
+        result = torch.addmm(c, a, b)
+    assert_exact(a, c, b)
+    assert_exact(result, a, b, c)
+    assert gemmladder.usage().served.total() == gemmladder.usage().left.total() == 2
 
 
 def test_a_gradient_that_has_to_be_copied_is_copied_each_time(new):

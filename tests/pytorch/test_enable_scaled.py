@@ -124,6 +124,8 @@ LEFT = {
 
 @pytest.mark.parametrize("name", LEFT)
 def test_the_rest_is_torchs(device, name):
+    if (device, name) == ("cpu", "a misnamed recipe") and torch.__version__ < "2.12":
+        pytest.skip("torch 2.11 has no scaled_mm for the CPU")
     assert_as_torch(lambda: LEFT[name](lambda *recipe, **sizes: operands(device, *recipe, **sizes)))
     assert usage().left and usage().served.keys() <= {"mm"}  # the CPU's kernel calls that
 

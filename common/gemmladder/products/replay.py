@@ -114,8 +114,8 @@ def _observed(
     if len(launches) == 1 and launches[0]:
         call, (*inputs, written), passed_on = launches[0]
         given = [0, *(x.data_ptr() for x in tensors)]  # 0 stands for an optional operand
-        in_place = written == result.data_ptr() and {*inputs} <= {*given} and all(given[1:])
-        if in_place and passed_on == (alpha, beta) and call.gpu == private.current_device():
+        no_copies = written == result.data_ptr() and {*inputs} <= {*given} and all(given[1:])
+        if no_copies and passed_on == (alpha, beta) and call.gpu == private.current_device():
             order = [*(1 + given.index(at) for at in inputs), 0]
             layout = tuple(result.shape), result.stride(), result.dtype
             alone = call.execution.alone(order)

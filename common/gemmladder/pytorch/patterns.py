@@ -70,7 +70,7 @@ class Watch:
 
     def recipe_of(self, result: Any) -> Recipe | None:
         """What the forward has computed, if that is a whole gated MLP."""
-        recipe: Recipe | None = self._use(result)
+        recipe = self._use(result)
         return recipe if self.is_on and recipe is not None and recipe.down else None
 
     def stop(self) -> None:
@@ -105,8 +105,8 @@ class Watch:
         """That of a value of ours. It has one use, so that a change in place can spoil no other."""
         if getattr(x, "watch", None) is not self:
             return None
-        place: int = x.place
-        recipe, self._recipes[place] = self._recipes[place], None
+        recipe: Recipe | None = self._recipes[x.place]
+        self._recipes[x.place] = None
         return recipe
 
     def _step(self, func: Any, args: Any, kwargs: Any, places: _Places, recipes: _Recipes) -> Any:
