@@ -352,7 +352,6 @@ def test_a_function_that_cannot_be_fused_is_refused_with_the_reason(launched, me
         ([torch.ones(M)], r"operand 1 is \(24,\), which does not broadcast"),
         ([torch.ones(2, M, N)], "does not broadcast"),
         ([torch.ones(N), torch.ones(N).half()], "operand 2 must be float32 or the input type"),
-        ([torch.ones(N).bool()], "not torch.bool"),
         ([None], "must be a torch.Tensor or a Python number"),
         ([torch.ones(N)] * 9, "at most 8"),
         ([torch.ones(M, N).to_sparse()], "sparse"),
@@ -362,6 +361,11 @@ def test_bad_operands(launched, others, message):
     with pytest.raises(ArgumentError, match=message):
         fused_gemm(*inputs()[:2], lambda acc, *others: acc, *others)
     assert not launched
+
+
+def test_a_boolean_mask_is_refused_before_the_function_can_fail_on_it(launched):
+    with pytest.raises(ArgumentError, match=r"not torch.bool.*mask != 0"):
+        fused_gemm(*inputs()[:2], lambda acc, mask: acc.where(mask, 0), torch.ones(N).bool())
 
 
 class StraightThrough(torch.autograd.Function):

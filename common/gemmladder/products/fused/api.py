@@ -36,6 +36,12 @@ def fused_gemm(
     tensors = [x for x in operands if isinstance(x, Tensor)]
     values = [x if isinstance(x, Tensor) else _number(x) for x in operands]
     arguments.check_tensors({"a": a, "b": b})
+    for x in tensors:
+        if not x.is_floating_point():  # before `fn`, which sees fp32, can fail on it
+            raise ArgumentError(
+                f"an operand must be float32 or the input type, not {x.dtype}: "
+                "cast it, and test a mask in fn as `mask != 0`"
+            )
     arguments.check_options(None, out_dtype, precision)
     arguments.check_flag("batch_invariant", batch_invariant)
     options = out_dtype, kernel, precision, batch_invariant
