@@ -1,18 +1,18 @@
-"""Fits each family's rates to timings of the planner's candidates.
+"""Fits the cost models' rates to timings of the planner's candidates.
 
-    python benchmarks/fit_planner.py --measure   # on a GPU: rewrites the sweep
-    python benchmarks/fit_planner.py             # prints rates to paste into planning/families/
+    python benchmarks/fit_planner.py --measure FILE   # on a GPU: times a new sweep
+    python benchmarks/fit_planner.py                  # prints rates to paste into planning/
 
-Every third shape is held out of the fit. The loss on those is the time of the planner's choice over
-that of the fastest configuration that was timed.
+It reads every benchmarks/results/planner_sweep*.json. The loss is the time of the planner's choice
+over that of the fastest of its candidates.
 """
 
 import json
-import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import planner_sweep
@@ -20,116 +20,126 @@ import tooling
 import torch
 import typer
 
-from gemmladder.harness.cases import Case
+from gemmladder.harness.products import case_from
 from gemmladder.planning import cost
 from gemmladder.planning.device import Device
-from gemmladder.planning.families import FAMILIES
+from gemmladder.planning.families import four_bit
 
-Rates = Mapping[str, cost.Terms]  # for each lesson
+Rates = Any  # a model's `Terms`
 
-SHIPPED: Rates = {it.LESSON: it.RATES for it in FAMILIES if hasattr(it, "RATES")}
-STEPS, SOFTNESS, ERROR_WEIGHT = 600, 0.015, 1.0
-LIKENESS = 4e-5  # the kernels run on one GPU, so their rates are pulled towards one another
-INERTIA = 3e-3  # and towards the shipped ones, which also price products that the sweep lacks
+MODELS = cost, four_bit  # each has `RATES`, and a `microseconds` that also takes tensors
+STEPS, FOLDS = 400, 3
+SOFTNESS = 0.02  # estimates that differ by this share count as nearly tied
+SMALL_ERROR = 0.02  # up to which an estimate's error counts by its square, as noise should
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One shape: what each of its configurations needs, and what each took."""
+    """One shape: what each of its candidates needs, and what each took."""
 
     kind: str
-    lessons: list[str]
-    amounts: list[cost.Amounts]
+    model: ModuleType
+    amounts: list[Any]
     us: list[float]
-    cublas_us: float
 
-    def chosen_us(self, rates: Rates) -> float:
-        pairs = zip(self.amounts, self.lessons, strict=True)
-        estimates = [cost.microseconds(amounts, rates[lesson]) for amounts, lesson in pairs]
-        return self.us[estimates.index(min(estimates))]
+    def loss(self, rates: Rates, tried: int = 1) -> float:
+        """The fastest of the few with the lowest estimates, over the fastest of all."""
+        estimates = [self.model.microseconds(amounts, rates) for amounts in self.amounts]
+        ranked = sorted(range(len(estimates)), key=estimates.__getitem__)
+        return min(self.us[i] for i in ranked[:tried]) / min(self.us)
 
 
 def main(
-    measure: Annotated[bool, typer.Option(help="Time a new sweep on this GPU.")] = False,
-    shapes: Annotated[int, typer.Option(min=3, help="Shapes to draw.")] = 560,
-    seconds: Annotated[float, typer.Option(help="Stop measuring after this long.")] = math.inf,
-    sweep: Annotated[Path, typer.Option(help="The sweep's file.")] = planner_sweep.SWEEP,
+    measure: Annotated[Path | None, typer.Option(help="Time a new sweep, into this file.")] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="Stop measuring after this long.")] = 150,
+    seed: Annotated[int, typer.Option(help="Draws the shapes.")] = planner_sweep.SEEDS[-1],
+    kind: Annotated[list[str] | None, typer.Option(help="Only these kinds of shape.")] = None,
 ) -> None:
-    """Time the planner's candidates, or fit the cost model to those timings."""
+    """Time the planner's candidates, or fit the cost models to those timings."""
+    if unknown := set(kind or ()) - set(planner_sweep.KINDS):
+        known = ", ".join(dict.fromkeys(planner_sweep.KINDS))
+        raise typer.BadParameter(f"there is no kind {min(unknown)!r}; choose from {known}")
     if measure:
-        planner_sweep.measure(sweep, shapes, seconds)
+        planner_sweep.measure(measure, seconds, seed, kind or planner_sweep.KINDS)
         return
-    fitted, held_out = split(load(sweep))
-    rates = fit(fitted)
-    for lesson, terms in rates.items():
-        values = ", ".join(f"{name}={rate}" for name, rate in terms._asdict().items())
-        print(f"{lesson}: RATES = Terms({values})")
-    for name, samples in (("fitted", fitted), ("held-out", held_out)):
-        for which, used in (("these", rates), ("the shipped", SHIPPED)):
-            mean, worst = loss(samples, used)
-            print(f"{len(samples)} {name} shapes, {which} rates: {mean:.1%}, at worst {worst:.1%}")
+    samples = load(planner_sweep.SWEEPS)
+    for model in MODELS:
+        if not (own := [it for it in samples if it.model is model]):
+            print(f"{model.__name__}: the sweeps have none of its products")
+            continue
+        print(f"{model.__name__}, from {len(own)} shapes: RATES = {(rates := fit(own))}")
+        for name, ratios in (
+            ("the shipped rates", [it.loss(model.RATES) for it in own]),
+            ("these", [it.loss(rates) for it in own]),
+            ("cross-validated", cross_validated(own)),
+        ):
+            print("  {}: {:.1%}, at worst {:.1%}".format(name, *summary(ratios)))
 
 
-def load(path: Path = planner_sweep.SWEEP) -> list[Sample]:
-    """The sweep's timings of the choices that the planner still considers."""
-    document = json.loads(path.read_text(encoding="utf-8"))
-    clusters = tuple(document["device"].pop("clusters"))
-    gpu, samples = Device(**document["device"], clusters=clusters), []
-    for row in document["rows"]:
-        offered = planner_sweep.candidates_of(Case(**row["case"]), gpu)
-        candidates = {planner_sweep.label(it): it for it in offered}
-        if timed := [name for name in candidates if name in row["us"]]:
-            lessons = [candidates[name].lesson for name in timed]
-            amounts: list[Any] = [candidates[name].work for name in timed]
-            us = [row["us"][name] for name in timed]
-            samples.append(Sample(row["kind"], lessons, amounts, us, row["cublas_us"]))
+def load(paths: Sequence[Path]) -> list[Sample]:
+    """The sweeps' timings of the choices that the planner still considers."""
+    samples = []
+    for path in paths:
+        document = json.loads(path.read_text(encoding="utf-8"))
+        gpu = Device(**document["device"] | {"clusters": tuple(document["device"]["clusters"])})
+        for row in document["rows"]:
+            case = case_from(row["case"])
+            work = {
+                planner_sweep.label(it): it.work for it in planner_sweep.candidates_of(case, gpu)
+            }
+            if len(timed := [name for name in row["us"] if name in work]) > 1:
+                model = four_bit if case.product == four_bit.PRODUCT else cost
+                amounts, us = [work[name] for name in timed], [row["us"][name] for name in timed]
+                samples.append(Sample(row["kind"], model, amounts, us))
     return samples
 
 
-def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """The shapes to fit, and those held out."""
-    return [x for i, x in enumerate(samples) if i % 3], list(samples[::3])
+def cross_validated(samples: Sequence[Sample]) -> list[float]:
+    """Each shape's loss, under rates that were fitted without it."""
+    ratios = []
+    for fold in range(FOLDS):
+        rates = fit([it for i, it in enumerate(samples) if i % FOLDS != fold])
+        ratios += [it.loss(rates) for it in samples[fold::FOLDS]]
+    return ratios
 
 
 def fit(samples: Sequence[Sample]) -> Rates:
-    """Minimise the loss of a softened choice, and the estimates' error, which keeps them times."""
+    """Minimise the loss of a softened choice, and the errors of the estimates near the best."""
 
     def padded(rows: list[Any]) -> torch.Tensor:
         """As (shape, choice, ...), where a shape with few choices repeats its first."""
         most = max(map(len, rows))
-        return torch.tensor([row + row[:1] * (most - len(row)) for row in rows])
+        return torch.tensor(
+            [row + row[:1] * (most - len(row)) for row in rows], dtype=torch.float32
+        )
 
-    amounts: Any = padded([sample.amounts for sample in samples]).double().unbind(-1)
-    family = padded([[list(SHIPPED).index(it) for it in sample.lessons] for sample in samples])
-    log_us = padded([sample.us for sample in samples]).log()
-    real = torch.arange(log_us.shape[1]) < torch.tensor([[len(sample.us)] for sample in samples])
+    def size(error: torch.Tensor) -> torch.Tensor:
+        return (error.square() + SMALL_ERROR**2).sqrt()
+
+    model, amounts = samples[0].model, padded([it.amounts for it in samples]).movedim(-1, 0)
+    log_us = padded([it.us for it in samples]).log()
+    real = (torch.arange(log_us.shape[1]) < torch.tensor([[len(it.us)] for it in samples])).log()
     regret = log_us - log_us.amin(1, keepdim=True)
-    near_best = torch.softmax(-5 * regret + real.log(), dim=1)
-    shipped = torch.tensor(list(SHIPPED.values())).double()
-    used = shipped > 0  # a rate of 0 stays 0: that kernel does no such work
-    log_shipped = shipped.where(used, 1).log()
-    log_rates = log_shipped.clone().requires_grad_()
-    optimizer = torch.optim.Adam([log_rates], lr=0.03)
+    near_best, harm = torch.softmax(real - 5 * regret, 1), regret + 3 * regret.clamp(max=0.4) ** 2
+    amounts, log_rates = amounts.contiguous(), torch.tensor(model.RATES).log().requires_grad_()
+    optimizer = torch.optim.Adam([log_rates], lr=0.05)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 
     for _ in range(STEPS):
-        rates = log_rates.exp() * used
-        estimate = cost.microseconds(amounts, cost.Terms(*rates[family].unbind(-1))).log()
-        choice = torch.softmax(-estimate / SOFTNESS + real.log(), dim=1)
-        error = near_best * (estimate - log_us).abs()
-        unlike = ((log_rates - (log_rates * used).sum(0) / used.sum(0)) * used).square().sum()
-        pull = LIKENESS * unlike + INERTIA * (log_rates - log_shipped).square().sum()
+        estimate = model.microseconds(amounts, log_rates.exp()).log()
+        choice = torch.softmax(real - estimate / SOFTNESS, 1)
+        # An error that all of a shape's choices share misleads only other models: it counts less.
+        shared = (near_best * (estimate - log_us)).sum(1, keepdim=True)
+        errors = near_best * (size(estimate - log_us - shared) + size(shared) / 4)
         optimizer.zero_grad()
-        ((choice * regret + ERROR_WEIGHT * error).sum(1).mean() + pull).backward()
+        (choice * harm + errors).sum(1).mean().backward()
         optimizer.step()
         schedule.step()
-    rounded = ([float(f"{rate:.3g}") for rate in row] for row in rates.tolist())
-    return {lesson: cost.Terms(*row) for lesson, row in zip(SHIPPED, rounded, strict=True)}
+    return model.RATES._make(float(f"{rate:.3g}") for rate in log_rates.exp().tolist())
 
 
-def loss(samples: Sequence[Sample], rates: Rates) -> tuple[float, float]:
-    """How much slower the choice is than the best: the geometric mean, and the worst."""
-    ratios = [sample.chosen_us(rates) / min(sample.us) for sample in samples]
+def summary(ratios: Sequence[float]) -> tuple[float, float]:
+    """How much slower the choices are than the best: the geometric mean, and the worst."""
     return statistics.geometric_mean(ratios) - 1, max(ratios) - 1
 
 

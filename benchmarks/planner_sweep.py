@@ -2,12 +2,13 @@
 
 import functools
 import json
-import math
 import random
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import Any
 
 import tooling
 
@@ -15,103 +16,127 @@ from gemmladder.course.bench import machine, models
 from gemmladder.course.bench.report import Row
 from gemmladder.harness import precompile, timing, trial
 from gemmladder.harness.cases import Case, plain
-from gemmladder.planning import families
+from gemmladder.harness.products.four_bit import FourBitCase
+from gemmladder.harness.products.fused import FusedCase
+from gemmladder.harness.products.gated import GatedCase
+from gemmladder.planning import planner
 from gemmladder.planning.device import Device
 from gemmladder.planning.family import Choice
 from gemmladder.progress import track
 
-SWEEP = tooling.RESULTS / "planner_sweep.json"
-SEED = 1  # which the published shapes must not be drawn with
+SWEEPS = sorted(tooling.RESULTS.glob("planner_sweep*.json"))
+SEEDS = (1, 2)  # those of the committed sweeps, which the published shapes must not be drawn with
 
-# Only a long burst shows what a large product costs in power.
-SHORT, LONG = timing.Method(3, 0.7, shuffled=True), timing.Method(5, 10.0, shuffled=True)
+# One turn of the draw. The kinds on which the planner loses most come up most often.
+KINDS = (
+    "prefill", "training", "batched decode", "few tiles", "long K", "prefill", "batched decode",
+    "few tiles", "decode", "low rank", "mid", "thin", "batch", "fused", "gated", "four bit",
+)  # fmt: skip
+# A first race for all, and a second for the best. Only a long burst shows what power costs.
+SHORT = timing.Method(2, 0.3, shuffled=True), timing.Method(3, 0.6, shuffled=True)
+LONG = timing.Method(2, 2.0, shuffled=True), timing.Method(4, 6.0, shuffled=True)
+LONG_FLOPS, MOST_FLOPS = 2.5e10, 6e11
+FINALISTS, HOPELESS, SHAPES_PER_SECOND = 5, 1.6, 5
 _IMPLIED = ("CLUSTER_LAUNCH", "PREFETCH", "SMS")  # by a choice's other constants
-_OTHER_KINDS = ("mid", "thin", "batch")
-LONG_FLOPS, MOST_FLOPS = 2.5e10, 4e11
 
 
-def measure(path: Path, shapes: int, seconds: float) -> None:
-    """Time every configuration that the planner considers, on up to `shapes` drawn shapes."""
-    gpu, each = trial.current_gpu(), math.ceil(shapes / (len(models.GROUPS) + len(_OTHER_KINDS)))
-    drawn = [(kind, case, candidates_of(case, gpu)) for kind, case in draw(each)]
-    random.Random(SEED).shuffle(drawn)  # so that a sweep that is cut short has every kind
-    products = [(case, choice) for _, case, candidates in drawn[:shapes] for choice in candidates]
-    precompile.precompile(products, gpu)
-    trial.prepare_gpu()
+def measure(path: Path, seconds: float, seed: int, kinds: Sequence[str]) -> None:
+    """Time the planner's candidates on drawn shapes, until the time is up."""
+    gpu, drawn, jobs = trial.current_gpu(), draw(seed, kinds), []
+    while len(jobs) <= SHAPES_PER_SECOND * seconds:
+        kind, case = next(drawn)
+        if len(choices := candidates_of(case, gpu)) > 1:
+            most = HOPELESS * choices[0].microseconds
+            jobs.append((kind, case, [it for it in choices if it.microseconds <= most]))
+    precompile.precompile([(case, it) for _, case, choices in jobs for it in choices], gpu)
+    trial.prepare_gpu(seconds=1)
     rows, deadline = [], time.monotonic() + seconds
-    try:
-        for kind, case, candidates in track(drawn[:shapes], "Timing"):
-            rows.append({"kind": kind, **time_candidates(case, candidates)})
-            if time.monotonic() > deadline:
-                break
-    finally:
+    for kind, case, choices in track(jobs, "Timing"):
+        rows.append({"kind": kind, "case": _stated(case), "us": time_choices(case, choices)})
         write(path, gpu, rows)
+        if time.monotonic() > deadline:
+            break
 
 
-def draw(count: int) -> Iterator[tuple[str, Case]]:
-    """The products of models, and as many again of three kinds that those leave out."""
-    rng = random.Random(SEED)
-    drawn = [(shape.group, shape.case) for shape in models.draw(count, SEED)]
-    drawn += [(kind, _other(kind, rng)) for _ in range(count) for kind in _OTHER_KINDS]
-    return ((kind, case) for kind, case in drawn if case.flops <= MOST_FLOPS)
+def draw(seed: int, kinds: Sequence[str]) -> Iterator[tuple[str, Case]]:
+    """Without end: the products of models, and the kinds that those leave out."""
+    rng = random.Random(seed)
+    while True:
+        drawn = [(kind, _case(kind, rng)) for kind in kinds]
+        yield from ((kind, case) for kind, case in drawn if case.flops <= MOST_FLOPS)
 
 
-def _other(kind: str, rng: random.Random) -> Case:
-    size = functools.partial(models.draw_size, rng)
-    layout = rng.choice(("rc", "rr"))
-    if kind == "batch":
-        m, n, k = size(8, 1024, 8), size(32, 1024, 32), size(32, 1024, 32)
-        batch = size(2**22, 2**26, 1) // (m * n + m * k + n * k)
-        return Case(m, n, k, layout=layout, batch=max(batch, 2))
-    if kind == "thin":
-        thin: list[Callable[[], Case]] = [
-            lambda: Case(size(2048, 32768, 8), size(512, 4096, 16), size(16, 256, 8)),  # a short K
-            lambda: Case(
-                size(4096, 65536, 8), size(32, 384, 32), size(512, 4096, 64)
-            ),  # a narrow N
-            lambda: Case(size(16, 768, 16), size(64, 768, 64), size(8192, 131072, 512)),  # a long K
-            lambda: Case(size(32, 1024, 8), size(64, 1024, 32), size(64, 1024, 32)),  # all small
-        ]
-        return replace(rng.choice(thin)(), layout=layout)
-    case = Case(size(192, 4096, 8), size(512, 8192, rng.choice((8, 128))), size(512, 4096, 64))
-    variations = (
-        replace(case, layout="rr"),
-        replace(case, layout="cr"),
-        replace(case, addend="full", out_dtype="float32"),
-        replace(case, addend="row", addend_dtype=case.dtype, activation="gelu_tanh"),
-        replace(case, n=case.n + 1),
-    )
-    return rng.choice(variations)
+def _case(kind: str, rng: random.Random) -> Case:
+    size, layout = functools.partial(models.draw_size, rng), rng.choice(("rc", "rr", "cr"))
+    n, k = rng.choice(rng.choice(list(models.MODELS.values())).weights())
+    mid = Case(size(192, 4096, 8), size(512, 8192, rng.choice((8, 128))), size(512, 4096, 64))
+    small = Case(size(32, 1024, 16), size(64, 1024, 64), size(64, 1024, 32))
+    ways: dict[str, list[Callable[[], Case]]] = {
+        "few tiles": [lambda: Case(size(400_000 // n, 6_000_000 // n, 8), n, k, layout=layout)],
+        "long K": [lambda: replace(small, k=size(8192, 2**17, 512), layout=layout)],
+        "mid": [
+            lambda: replace(mid, addend="full", out_dtype="float32"),
+            lambda: replace(mid, addend="row", addend_dtype=mid.dtype, activation="gelu_tanh"),
+            lambda: replace(mid, n=mid.n + 1),
+        ],
+        "thin": [
+            lambda: Case(size(2048, 32768, 8), size(512, 4096, 16), size(16, 256, 8)),
+            lambda: Case(size(4096, 65536, 8), size(32, 384, 32), size(512, 4096, 64)),
+            lambda: small,
+        ],
+        "batch": [lambda: _batch(size(8, 1024, 8), size(32, 1024, 32), size(32, 1024, 32), rng)],
+        "fused": [lambda: FusedCase(size(512, 8192), n, k, ending="residual")],
+        "gated": [lambda: GatedCase(size(1, 8192), n, k)],
+        "four bit": [lambda: FourBitCase(size(1, 4096), n, k - k % 128)],
+    }  # fmt: skip
+    if kind in ways:
+        return rng.choice(ways[kind])()
+    return models.draw(1, rng.getrandbits(64), [kind])[0].case
+
+
+def _batch(m: int, n: int, k: int, rng: random.Random) -> Case:
+    batch = models.draw_size(rng, 2**22, 2**26) // (m * n + m * k + n * k)
+    return Case(m, n, k, layout=rng.choice(("rc", "rr")), batch=max(batch, 2))
 
 
 def candidates_of(case: Case, gpu: Device) -> list[Choice]:
-    """The choices whose estimates come from fitted rates."""
-    return [it for it in families.choices(plain(case, "meta").problem, gpu) if it.work]
+    """The choices whose estimates come from fitted rates, with the lowest first."""
+    return [it for it in planner.candidates(plain(case, "meta").problem, gpu) if it.work]
 
 
 def label(choice: Choice) -> str:
-    """The lesson's number, then the values that tell its choices apart."""
+    """The start of the lesson's name, then the values that tell its choices apart."""
     constants = {**choice.tile, **choice.settings}
     values = (str(int(x)) for name, x in constants.items() if name not in _IMPLIED)
     return " ".join([choice.lesson[:2] + "T" * choice.transposed, *values])
 
 
-def time_candidates(case: Case, candidates: Sequence[Choice]) -> Row:
-    def contender(choice: Choice) -> timing.Contender:
-        return lambda operands: operands.run(choice)
+def time_choices(case: Case, choices: Sequence[Choice]) -> dict[str, float]:
+    """The clock may differ between the two races, so the first is scaled to the second."""
+    sets, methods = timing.input_sets(case), LONG if case.flops > LONG_FLOPS else SHORT
+    everyone: dict[str, timing.Contender] = {
+        label(it): functools.partial(lambda choice, operands: operands.run(choice), it)
+        for it in choices
+    }
+    first = timing.race(everyone, sets, methods[0])
+    finalists = [label(choices[0]), *sorted(first, key=first.__getitem__)[:FINALISTS]]
+    second = timing.race({name: everyone[name] for name in finalists}, sets, methods[1])
+    scale = statistics.median(us / first[name] for name, us in second.items())
+    return {name: round(second.get(name, scale * us), 2) for name, us in sorted(first.items())}
 
-    contenders = [(label(choice), contender(choice)) for choice in candidates]
-    contenders.append(("cublas", trial.cublas))
-    random.Random(str(case)).shuffle(contenders)  # so that no choice always follows the same one
-    method = LONG if case.flops > LONG_FLOPS else SHORT
-    timed = timing.race(dict(contenders), timing.input_sets(case), method)
-    us = {name: round(value, 2) for name, value in sorted(timed.items())}
+
+def _stated(case: Case) -> dict[str, Any]:
     stated = {it.name: x for it in fields(case) if (x := getattr(case, it.name)) != it.default}
-    return {"case": stated, "cublas_us": us.pop("cublas"), "us": us}
+    return stated if type(case) is Case else stated | {"product": case.product}
 
 
 def write(path: Path, gpu: Device, rows: Sequence[Row]) -> None:
     """JSON, with a line for each shape."""
-    heading = json.dumps({"machine": machine.describe(), "device": asdict(gpu)})
+    heading = json.dumps({"machine": _machine(), "device": asdict(gpu)})
     lines = ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows)
     path.write_text(f'{heading[:-1]}, "rows": [\n{lines}\n]}}\n', encoding="utf-8")
+
+
+@functools.cache
+def _machine() -> Row:
+    return machine.describe()

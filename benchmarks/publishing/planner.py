@@ -1,20 +1,26 @@
 """How well the shipped cost model chooses."""
 
-from collections.abc import Sequence
-
 import fit_planner
-from fit_planner import SHIPPED, Sample
+
+from gemmladder.planning import cost
+from gemmladder.runtime import tuning
 
 from publishing.markdown import table
 from publishing.results import Results
 
 
 def choices(results: Results) -> str:
-    """The loss against the best configuration, on the sweep's random shapes."""
-    fitted, held_out = fit_planner.split(fit_planner.load(results.path("planner_sweep")))
-    losses = [_loss("Held out of the fit", held_out), _loss("Fitted", fitted)]
-    return table(("Against the best configuration", "Shapes", "Mean loss", "Worst loss"), losses)
+    """The loss against the best candidate, on the sweeps' random shapes."""
+    paths = [results.path(part) for part in results.parts("planner_sweep") or ["planner_sweep"]]
+    samples = [it for it in fit_planner.load(paths) if it.model is cost]
 
+    def line(name: str, tried: int) -> list[str]:
+        ratios = [it.loss(cost.RATES, tried) for it in samples]
+        return [name, str(len(samples)), *(f"{x:.1%}" for x in fit_planner.summary(ratios))]
 
-def _loss(name: str, samples: Sequence[Sample]) -> list[str]:
-    return [name, str(len(samples)), *(f"{x:.1%}" for x in fit_planner.loss(samples, SHIPPED))]
+    lines = (
+        line("The planner's choice", 1),
+        line("The fastest of its first 3", 3),
+        line(f"Of its first {tuning.CONTENDERS}, which `tune()` times", tuning.CONTENDERS),
+    )
+    return table(("Against the best candidate", "Shapes", "Mean loss", "Worst loss"), lines)

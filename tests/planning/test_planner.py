@@ -1,10 +1,8 @@
 """What the planner chooses. It is a pure function, so none of this needs a GPU."""
 
-import json
 import math
 import re
 import statistics
-import zlib
 from types import SimpleNamespace
 
 import fit_planner
@@ -21,7 +19,15 @@ from gemmladder.harness.cases import Case, plain
 from gemmladder.harness.products.scaled import ScaledCase
 from gemmladder.planning import cost, families, planner
 from gemmladder.planning.device import H100, Device
-from gemmladder.planning.families import balanced, fp32, persistent, portable, skinny, split_k
+from gemmladder.planning.families import (
+    balanced,
+    four_bit,
+    fp32,
+    persistent,
+    portable,
+    skinny,
+    split_k,
+)
 from gemmladder.planning.family import Choice
 from gemmladder.runtime.variant import Variant
 
@@ -200,38 +206,43 @@ def test_the_driver_says_how_many_clusters_fit():
     assert all(0 < size * count <= gpu.sms for size, count in enumerate(gpu.clusters, start=1))
 
 
-@pytest.mark.parametrize(("seconds", "rows"), [(math.inf, 9), (0, 1)])
-def test_a_measured_sweep_can_be_fitted(fake_gpu, monkeypatch, tmp_path, seconds, rows):
-    def us(label):
-        return 5.0 + zlib.crc32(label.encode()) % 100
+@pytest.mark.parametrize(
+    ("kind", "model"), [("thin", cost), ("gated", cost), ("four bit", four_bit)]
+)
+def test_a_measured_sweep_can_be_fitted(fake_gpu, monkeypatch, tmp_path, kind, model):
+    """A GPU whose times are the estimates of other rates, and twice that in the first race."""
+    true = model.RATES._make(rate * (0.5, 2.0)[i % 2] for i, rate in enumerate(model.RATES))
 
-    monkeypatch.setattr(planner_sweep.timing, "input_sets", lambda case: [])
-    monkeypatch.setattr(planner_sweep.timing, "race", lambda them, *_: {x: us(x) for x in them})
-    fit_planner.main(measure=True, shapes=9, seconds=seconds, sweep=tmp_path / "sweep.json")
-    losses = []
-    for row in json.loads((tmp_path / "sweep.json").read_text())["rows"]:
-        candidates = planner_sweep.candidates_of(Case(**row["case"]), H100)
-        times = {it: us(planner_sweep.label(it)) for it in candidates}
-        losses.append(times[min(times, key=lambda it: it.microseconds)] / min(times.values()))
-    samples = fit_planner.load(tmp_path / "sweep.json")
-    expected = statistics.geometric_mean(losses) - 1, max(losses) - 1
-    assert len(samples) == rows and max(losses) > 1
-    assert fit_planner.loss(samples, fit_planner.SHIPPED) == pytest.approx(expected)
+    def race(contenders, case, method):
+        work = {planner_sweep.label(it): it.work for it in planner_sweep.candidates_of(case, H100)}
+        slowing = 2 if method.rounds == 2 else 1
+        return {name: slowing * model.microseconds(work[name], true) for name in contenders}
 
-    monkeypatch.setattr(fit_planner, "STEPS", 3)
-    for lesson, rates in fit_planner.fit(samples).items():
-        assert [x > 0 for x in rates] == [x > 0 for x in fit_planner.SHIPPED[lesson]]
+    monkeypatch.setattr(planner_sweep.timing, "input_sets", lambda case: case)
+    monkeypatch.setattr(planner_sweep.timing, "race", race)
+    monkeypatch.setattr(planner_sweep.precompile, "precompile", lambda *products: None)
+    monkeypatch.setattr(planner_sweep, "SHAPES_PER_SECOND", 0.2)
+    monkeypatch.setattr(fit_planner, "STEPS", 100)
+    fit_planner.main(tmp_path / "sweep.json", seconds=100, seed=0, kind=[kind])
+    samples = fit_planner.load([tmp_path / "sweep.json"])
+    assert len(samples) == 21 and all(it.model is model for it in samples)
+
+    def error(rates):
+        pairs = (pair for it in samples for pair in zip(it.amounts, it.us, strict=True))
+        return statistics.mean(abs(model.microseconds(x, rates) / us - 1) for x, us in pairs)
+
+    assert error(true) < 0.01 and error(fit_planner.fit(samples)) < error(model.RATES) / 3
 
 
 def test_the_bytes_that_a_grid_moves_go_by_the_width_of_its_type():
     def work(dtype):
         problem = plain(Case(4096, 4096, 4096, dtype), "meta").problem
         facts = cost.facts_of(problem, H100)
-        return cost.Terms(*persistent.count(problem, H100, facts, (128, 128, 32), 1, 4, 1, 0))
+        return cost.Terms(*persistent.count(problem, H100, facts, (128, 128, 32), 1, 4, 1))
 
     half, single = work("bfloat16"), work("float32")
     assert half.macs == single.macs == pytest.approx(8 * 128 * 128 * 4096 / 1e6)
-    assert single.loaded_mb == 2 * half.loaded_mb == pytest.approx(8 * 256 * 4096 * 4 / 1e6)
+    assert single.l2_mb == 2 * half.l2_mb == pytest.approx(1024 / 132 * 256 * 4096 * 4 / 1e6)
     assert [split_k.blocks_per_sm(split_k.TILES[0], size) for size in (1, 2, 4)] == [4, 2, 1]
 
 
@@ -240,7 +251,8 @@ def test_a_product_with_no_kernel_for_the_gpu_says_so():
         planner.plan(plain(ScaledCase(64, 64, 128), "meta").problem, A100)
 
 
-def test_the_rates_fit_shapes_that_they_were_not_fitted_to():
-    fitted, held_out = fit_planner.split(fit_planner.load())
-    assert len(fitted) > len(held_out) > 50
-    assert fit_planner.loss(held_out, fit_planner.SHIPPED)[0] < 0.035
+def test_the_fastest_choice_is_among_the_planners_first_few():
+    samples = [it for it in fit_planner.load(planner_sweep.SWEEPS) if it.model is cost]
+    first, three = ([it.loss(cost.RATES, tried) for it in samples] for tried in (1, 3))
+    assert len(samples) > 500
+    assert fit_planner.summary(first)[0] < 0.03 and fit_planner.summary(three)[0] < 0.008

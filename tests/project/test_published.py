@@ -180,7 +180,7 @@ def test_the_headline_and_the_scatter_show_every_drawn_product(
 )
 def test_the_published_products_took_no_part_in_the_fit(run, groups):
     drawn = Results(tooling.RESULTS).read(run)
-    assert drawn["seed"] != planner_sweep.SEED
+    assert drawn["seed"] not in planner_sweep.SEEDS
     count = len(drawn["rows"]) // len(groups)
     expected = [str(shape.case) for shape in models.draw(count, drawn["seed"], groups)]
     assert [row["name"] for row in drawn["rows"]] == expected

@@ -380,7 +380,7 @@ def test_the_benchmark_races_tuned_and_untuned_at_once(timer, shapes, command, m
 @pytest.fixture
 def two_contenders(monkeypatch, timings):
     """Each further one would be a kernel to compile."""
-    monkeypatch.setattr(tuning, "_CONTENDERS", 2)
+    monkeypatch.setattr(tuning, "CONTENDERS", 2)
     monkeypatch.setattr(tuning, "_HOPELESS", 1e9)
     monkeypatch.setattr(workers, "store_all", lambda variants: [])
 

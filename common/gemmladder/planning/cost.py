@@ -1,12 +1,14 @@
 """Estimates how long a configuration of a Hopper kernel takes.
 
-    time = the slowest of (tensor cores, loads, L2, latency, memory) + what nothing hides
+    time = the slowest of (tensor cores, loads, memory) + what nothing hides
 
-A family describes its grid, `count` works out how much of each resource that needs, and the
-family's `RATES` price each unit. benchmarks/fit_planner.py fits them to timings of random shapes.
+A family describes its grid, `count` works out how much of each kind of work that needs, and `RATES`
+price each unit. benchmarks/fit_planner.py fits them to timings of random shapes. An estimate only
+has to put the fastest choice among the first few, for `tune()` can time those.
 """
 
 import functools
+from math import log
 from operator import mul
 from typing import NamedTuple
 
@@ -22,42 +24,47 @@ _SUM_BYTES = 4  # partial sums are fp32
 
 
 class Terms(NamedTuple):
-    """The kinds of work. A family's rates are the microseconds that one unit of each takes."""
+    """The kinds of work, on the busiest SM unless it says otherwise. Elements are in millions."""
 
-    # The tensor cores of the busiest SM
-    macs: float  # in millions
-    tiles: float
+    # Tensor cores
+    macs: float
     exposed_mb: float  # the results whose stores no main loop hides
-    epilogue_work: float  # in millions: weighted for a smooth activation, an addend or odd rows
-    # The busiest SM's loads and stores
-    steps: float
-    loaded_mb: float
-    absent_mb: float  # TMA is slow to fill what lies past an edge
-    stored_mb: float
-    # L2, for the mean SM
-    plain_mb: float
-    multicast_mb: float  # counted once for all who receive it
-    straddling_mb: float  # rows that do not start on one of its lines
-    # Latency
-    ring_laps: float  # each pass over the stages takes at least one trip to L2 or memory
+    arithmetic: float  # the elements of a smooth activation that none hides
+    # Loads
+    steps: float  # k-tiles
+    panels: float  # a tile that is not K-major takes a copy for each
+    ring_laps: float  # each pass over the stages takes at least one trip to L2
+    cut_tiles: float  # those whose height is worked out at run time
+    l2_mb: float  # for the mean SM, as are the next two
+    multicast_mb: float  # the part that its cluster must wait for together
+    straddling_mb: float  # the part in rows that do not start on one of L2's lines
     # Memory
-    memory_us: float  # every byte once, at the peak rate
-    twice_mb: float  # L2 has two halves, and holds in both what the SMs of both read
-    underfilled_us: float  # too few SMs keep too few loads in flight
-    uneven_us: float  # the SMs that have one tile more read on alone
+    memory_us: float  # every byte once
+    shallow_us: float  # the same, over a persistent grid's stages: few keep few loads in flight
+    reread_mb: float  # each operand, by the logarithm of the clusters that read a row of it
+    absent_mb: float  # TMA is slow to fill what lies past an edge, and the other loads wait
     # On top of the slowest of those
     launch: float
-    mean_l2_mb: float  # which costs power, and so lowers the clock
-    cluster: float  # the other blocks that each must keep in step with
-    crowding: float  # the share of the SMs on which the next kernel cannot start early
-    unused_sms: float  # the share that has no block
-    last_mb: float  # the last tile's result
-    last_epilogue: float
-    # Only for a kernel that splits K
-    exchanged_mb: float = 0  # partial sums that the busiest block receives
-    second_kernel: float = 0  # 1 with a workspace
-    workspace_mb: float = 0
+    stage_mb: float  # the first k-tile, before which nothing runs
+    uneven_us: float  # the memory's time, by the share of it in which SMs have no tile
+    by_elements: float  # what the epilogue reads or writes an element at a time
+    turned: float  # the elements of a tile that is computed as its transpose
+    blocks: float  # in a grid that is not persistent
+    peers: float  # the other blocks that share a tile's K
+    exchanged_mb: float  # the partial sums that they send
+    second_kernel: float  # 1 with a workspace
+    crowding: float  # the same, times the share of the SMs on which that kernel cannot start early
+    workspace_mb: float
 
+
+RATES = Terms(
+    macs=0.333, exposed_mb=27.3, arithmetic=96.8, steps=0.0769, panels=0.0104, ring_laps=0.304,
+    cut_tiles=0.833, l2_mb=5.81, multicast_mb=3.12, straddling_mb=6.05, memory_us=0.827,
+    shallow_us=0.297, reread_mb=0.131, absent_mb=11.2, launch=0.827, stage_mb=14.4,
+    uneven_us=0.0922, by_elements=95.9, turned=22.6, blocks=0.45, peers=0.134, exchanged_mb=39.3,
+    second_kernel=1.11, crowding=2.5, workspace_mb=0.235,
+)  # fmt: skip
+"""The microseconds that one unit of each takes, in any of lessons 13 to 18."""
 
 Amounts = tuple[float, ...]
 """One for each of the `Terms`."""
@@ -106,6 +113,7 @@ def _facts_of(
     copies_us += slicing.copying_us(problem.b, EITHER_MAJOR, device)
     k, memory_us = a.shape[1], slicing.memory_us(problem, device)
     unaligned = not d.aligned or n % vector != 0 or d.strides[0] % vector != 0
+    # The same for every tile, so these two only say where lesson 16, which has none, does better.
     if unaligned:  # a long main loop hides these stores
         copies_us += d.distinct_bytes / _ELEMENT_STORES * min(128 / k, 1)
     if is_thin(min(m, n), k):
@@ -118,8 +126,15 @@ def _facts_of(
     )  # fmt: skip
 
 
-Side = tuple[int, float, float, int, int]
-"""An operand's rows in a tile: all, the absent, the straddling; the blocks per load; its extent."""
+class Side(NamedTuple):
+    """One operand's part of a tile."""
+
+    rows: int
+    sharers: int  # the blocks that receive each load
+    extent: int  # the rows of the whole operand
+    absent: int  # the rows that TMA fills with zeros, or takes as long over
+    straddles: bool
+    panels: float
 
 
 def side(x: Matrix, rows: int, sharers: int = 1, box: int | None = None) -> Side:
@@ -130,68 +145,59 @@ def side(x: Matrix, rows: int, sharers: int = 1, box: int | None = None) -> Side
         absent += -(-rows // (box or line)) * line - rows
     pitch = down + across - 1  # as one of them is 1. Any that is not whole vectors is repacked.
     straddles = pitch > line and pitch % line != 0 and pitch % x.vector == 0
-    return rows, absent, rows * straddles, sharers, extent
+    return Side(rows, sharers, extent, absent, straddles, rows / line * (across != 1))
 
 
 def count(
-    facts: Facts, shared: Side, other: Side, area: float, tile_k: int, stages: int,
-    tiles: int, waves: int, exposed: float, epilogue: float,
-    occupancy: int = 1, split: int = 1, slices: int = 1, issuing: float = 1, hidden: float = 0,
+    facts: Facts, a: Side, b: Side, area: float, tile_k: int, stages: int, tiles: int, waves: int,
+    *, exposed: float, hidden: float = 0, by_elements: float = 0, turned: bool = False,
+    cut: bool = False, occupancy: int = 0, split: int = 1, slices: int = 1,
 ) -> Amounts:  # fmt: skip
-    """What a grid needs of each resource.
+    """What a grid needs of each kind of work.
 
     Args:
-        shared, other: the operand that neighbouring blocks are likeliest to share, and the other.
         area, tiles, waves: the elements of a tile; the tiles in all, and on the busiest SM.
-        exposed, epilogue: how far a tile's stores, and its other work, stop the tensor cores.
-        occupancy: the blocks that fit an SM.
-        issuing: the time to start a k-tile's loads, where one copy for each operand takes 1.
-        hidden: the share of that other work which the next tile's main loop hides.
+        exposed: the share of a tile's stores that stops the tensor cores.
+        hidden: the share of its arithmetic that another team's main loop hides. Half the warps
+            then do it, so the last tile's takes twice as long.
+        by_elements: the single accesses for each element of the result.
+        occupancy: the blocks that fit an SM, or 0 for a persistent grid.
     """
-    sms, k, batch, elements, memory_us, _, in_bytes, out_bytes, addend_bytes, *_ = facts
-    rows, absent, straddling, sharers, extent = shared
-    rows_2, absent_2, straddling_2, sharers_2, extent_2 = other
-    parts, both, blocks = split * slices, rows + rows_2, sharers * sharers_2 * split
-    steps = -(-k // (tile_k * parts))
+    sms, k, batch, elements, memory_us, _, in_bytes, out_bytes, addend_bytes, smooth, *_ = facts
+    steps = -(-k // (tile_k * split * slices))
     row_mb = 1e-6 * in_bytes * steps * tile_k  # one row of one tile
-    mean, busiest = row_mb * tiles / sms, row_mb * waves
-    fetched, fetched_2 = rows / sharers, rows_2 / sharers_2
-    plain = (fetched if sharers == 1 else 0) + (fetched_2 if sharers_2 == 1 else 0)
-    # Each further cluster that reads a row halves the chance that all are on one side of L2.
-    further, further_2 = (extent_2 - 1) // (rows_2 * sharers), (extent - 1) // (rows * sharers_2)
-    rows_twice = extent * (1 - 0.5**further) + extent_2 * (1 - 0.5**further_2)
-    results = 1e-6 * area / split
+    fetched = multicast = straddling = absent = reread = 0.0  # in such rows
+    for x, other in ((a, b), (b, a)):
+        fetched += (share := x.rows / x.sharers)
+        multicast += share * (x.sharers > 1)
+        straddling += share * x.straddles
+        absent += x.absent / x.sharers
+        reread += x.extent * log(max(-(-other.extent // (other.rows * x.sharers)), 1))
+    mean, busiest, results = row_mb * tiles / sms, row_mb * waves, 1e-6 * area / split
     tile_mb = results * (_SUM_BYTES if slices > 1 else out_bytes + addend_bytes)
-    unused = 1 - tiles / sms if tiles < sms else 0
-    crowding = ((tiles - 1) % (occupancy * sms) + 1) / sms + 1 - occupancy
+    sliced, rounds = slices > 1, -(-waves // (occupancy or 1))
     # In the order of `Terms`. Keywords would double the time of this, the planner's inner loop.
     return (
-        busiest * area / in_bytes, waves, (waves - 1) * tile_mb * exposed,
-        (waves - 1) * results * epilogue * (1 - hidden),
+        busiest * area / in_bytes, (waves - 1) * tile_mb * exposed,
+        results * smooth * (1 + (hidden > 0) + (waves - 1) * (1 - hidden)),
 
-        waves * steps * issuing, busiest * both,
-        busiest * (absent + absent_2 + both * (1 - k / (steps * tile_k * parts))), waves * tile_mb,
+        waves * steps, waves * steps * (a.panels + b.panels), rounds * steps / (stages - 1),
+        waves * cut, mean * fetched, mean * multicast, mean * straddling,
 
-        mean * plain, mean * (fetched + fetched_2 - plain),
-        mean * (straddling / sharers + straddling_2 / sharers_2),
+        memory_us, 0 if occupancy else memory_us / (stages - 1),
+        1e-6 * in_bytes * k * batch * reread, busiest * absent,
 
-        -(-waves // occupancy) * steps / (stages - 1),
-
-        memory_us, 1e-6 * in_bytes * k * batch * rows_twice, memory_us * unused,
-        memory_us * (waves * sms / tiles - 1) * (waves > occupancy),
-
-        1, mean * (fetched + fetched_2), blocks - 1, crowding * (crowding > 0), unused, tile_mb,
-        results * epilogue,
-
-        waves * _SUM_BYTES * results * (split - 1), slices > 1,
-        1e-6 * _SUM_BYTES * elements * slices * (slices > 1),
+        1, 1e-6 * in_bytes * tile_k * (a.rows + b.rows), memory_us * (waves * sms / tiles - 1),
+        waves * results * by_elements, waves * results * turned, waves * (occupancy > 0),
+        split - 1, waves * _SUM_BYTES * results * (split - 1),
+        sliced, sliced * min(tiles / sms, 1), sliced * 1e-6 * _SUM_BYTES * elements * slices,
     )  # fmt: skip
 
 
-def microseconds(amounts: Amounts, rates: Terms) -> float:
+def microseconds(amounts: Amounts, rates: Terms = RATES) -> float:
     """Plain arithmetic, so that the fit can run it on tensors."""
     us = tuple(map(mul, amounts, rates))
-    cores, loads, l2, memory = sum(us[:4]), sum(us[4:8]), sum(us[8:11]), sum(us[12:16])
+    cores, loads, memory = sum(us[:3]), sum(us[3:10]), sum(us[10:14])
     # Limits that come close to each other overlap badly, so "slowest" is a 4-norm.
-    slowest: float = (cores**4 + loads**4 + l2**4 + us[11] ** 4 + memory**4) ** 0.25
-    return slowest + sum(us[16:])
+    slowest: float = (cores**4 + loads**4 + memory**4) ** 0.25
+    return slowest + sum(us[14:])

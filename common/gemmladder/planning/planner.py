@@ -56,12 +56,14 @@ def candidates(problem: Problem, device: Device) -> list[Choice]:
 
 
 def variations(choice: Choice) -> list[Choice]:
-    """The same kernel and the same sums, with its tiles in another order. No estimate sees that."""
+    """The same kernel and the same sums, with run-time settings that no estimate can tell apart."""
     source = catalog.source(choice.lesson)
-    if "BAND" not in source.lesson.run_time:
-        return []
-    bands = source.constants["BAND"] // 2, source.constants["BAND"] * 2
-    return [choice._replace(settings={**choice.settings, "BAND": band}) for band in bands]
+    usual, changes = source.constants, []
+    if "BAND" in source.lesson.run_time:
+        changes += [{"BAND": usual["BAND"] // 2}, {"BAND": usual["BAND"] * 2}]
+    if "PREFETCH" in source.lesson.run_time:
+        changes += [{"PREFETCH": usual["PREFETCH"] * ("PREFETCH" in choice.settings)}]
+    return [choice._replace(settings={**choice.settings, **it}) for it in changes]
 
 
 def runnable(device: Device, dtype: str) -> list[str]:

@@ -4,7 +4,6 @@ import contextlib
 import math
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -23,11 +22,8 @@ from gemmladder.torch_state import private
 
 TORCH = "torch"
 
-_CONTENDERS, _OF_ONE_KERNEL = (
-    10,
-    3,
-)  # so that a kernel that is overrated does not crowd out the rest
-_HOPELESS = 1.5  # times the best estimate
+CONTENDERS = 10  # by the sweeps, more would gain under 0.1%
+_HOPELESS = 1.3  # times the best estimate
 _FINALISTS, _CLOSE = 3, 1.1  # of the first round, and within so much of its winner
 # Only a long burst shows what a large product costs in power.
 _BURST_CALLS, _SHORTEST_MS, _LONGEST_MS = 150, 1.0, 12.0
@@ -74,15 +70,8 @@ def is_due(problem: Problem, device: Device, with_torch: bool = False) -> bool:
 
 def shortlist(problem: Problem, device: Device) -> list[Choice]:
     """The choices that are worth timing. The planner's own comes first."""
-    choices, taken, chosen = planner.candidates(problem, device), Counter[object](), []
-    for it in choices:
-        taken[kernel := (it.lesson, *it.tile.values(), it.transposed)] += 1
-        if (
-            taken[kernel] <= _OF_ONE_KERNEL
-            and it.microseconds <= _HOPELESS * choices[0].microseconds
-        ):
-            chosen.append(it)
-    return chosen[:_CONTENDERS]
+    choices = planner.candidates(problem, device)[:CONTENDERS]
+    return [it for it in choices if it.microseconds <= _HOPELESS * choices[0].microseconds]
 
 
 def kernels_of(problem: Problem, device: Device) -> list[Variant]:

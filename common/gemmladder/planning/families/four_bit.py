@@ -1,6 +1,5 @@
 """Lesson 22: a tile for each cluster, whose blocks split K, and decode their own weights."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -94,4 +93,5 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
 
 def microseconds(work: Terms, rates: Terms = RATES) -> float:
     us = [amount * rate for amount, rate in zip(work, rates, strict=True)]
-    return math.hypot(*us[:5]) + sum(us[5:])
+    slowest: float = sum([it**2 for it in us[:5]]) ** 0.5  # not hypot, for the fit gives tensors
+    return slowest + sum(us[5:])

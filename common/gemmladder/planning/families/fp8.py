@@ -31,13 +31,12 @@ def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     dense = scaled_cost.in_16_bits(problem)
     m, facts = problem.mnkl[0], cost.facts_of(dense, device)
-    epilogue = 2 * facts.smooth + 2 * facts.unaligned
     for tile in scaled_cost.suited(TILES, problem):
-        exposed = 1 if tile["PROMOTE"] or facts.addend_bytes or facts.out_bytes == 4 else 0.2
+        exposed = tile["PROMOTE"] or facts.addend_bytes > 0 or facts.out_bytes == 4
         _, tile_n, _ = shape = _TILE_M, tile["TILE_N"], 64
         stages = persistent.count_stages(shape, facts.in_bytes, facts.addend_bytes, facts.out_bytes)
         for cluster in (1, 2) if m > _TILE_M and device.resident_clusters(2) else (1,):
-            work = persistent.count(dense, device, facts, shape, cluster, stages, exposed, epilogue)
-            us, steps = cost.microseconds(work, persistent.RATES), cost.Terms(*work).steps
+            work = persistent.count(dense, device, facts, shape, cluster, stages, exposed)
+            us, steps = cost.microseconds(work), cost.Terms(*work).steps
             us = scaled_cost.with_promotion(us, steps, _STEP_US[tile_n], problem)
             yield Choice(LESSON, tile, {"CLUSTER": cluster}, us)

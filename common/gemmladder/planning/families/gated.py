@@ -24,8 +24,9 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     """Priced as lesson 13, whose main loop it runs, with a tile as wide as both accumulators."""
     (m, n, k, _), results = problem.mnkl, len(problem.results)
     both = Problem({"a": problem.a, "b": problem.b._replace(shape=(2 * n, k, 1))})
-    # Two sums make one element of each result.
-    facts = cost.facts_of(problem, device)._replace(out_bytes=results * problem.d.itemsize // 2)
+    # Two sums make one element of each result, whose arithmetic the next main loop mostly hides.
+    out_bytes = results * problem.d.itemsize // 2
+    facts = cost.facts_of(problem, device)._replace(out_bytes=out_bytes, smooth=0)
     for tile in TILES:
         it = catalog.source(LESSON).constants | dict(tile)
         tile_m, tile_n, tile_k = shape = it["TILE_M"], it["TILE_N"], it["TILE_K"]
@@ -34,9 +35,7 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
         rows, unparked = -(-m // tile_m), max(2 * tile_n - 192, 0) / tile_n
         pairs = rows > 1 and device.resident_clusters(2)
         for cluster in (1,) if not pairs else (1, 2) if rows % 2 else (2,):
-            work = persistent.count(
-                both, device, facts, (tile_m, 2 * tile_n, tile_k), cluster, stages,
-                max(unparked, 0.2), facts.smooth * unparked,
-            )  # fmt: skip
-            us = facts.copies_us + cost.microseconds(work, persistent.RATES)
+            wide = tile_m, 2 * tile_n, tile_k
+            work = persistent.count(both, device, facts, wide, cluster, stages, unparked)
+            us = facts.copies_us + cost.microseconds(work)
             yield Choice(LESSON, tile, {"CLUSTER": cluster}, us, work)

@@ -8,7 +8,6 @@ from gemmladder import catalog
 from gemmladder.blocks import budget
 from gemmladder.catalog import Constants
 from gemmladder.planning import cost
-from gemmladder.planning.cost import Terms
 from gemmladder.planning.device import Device
 from gemmladder.planning.family import Choice, serves_all_but_decoding
 from gemmladder.planning.problem import Problem
@@ -45,29 +44,17 @@ WIDE_TILES: dict[int, Constants] = {
     768: {**_SHARED, "TILE_N": 160, "PING_PONG": True},
     2048: {**_SHARED, "TILE_N": 192, "PING_PONG": True},
 }
-_FUSED_PING_PONG = 1.08  # such an epilogue slows the other team's main loop by about this much
 _HIDING_K = 600  # the other team's main loop of this K is as long as a smooth activation
 _MOST_HIDDEN = 0.8  # the two still compete for the SM, and for power
-
-RATES = Terms(
-    macs=0.292, tiles=0.269, exposed_mb=41.2, epilogue_work=51.9, steps=0.109, loaded_mb=0.33,
-    absent_mb=11.4, stored_mb=8.48, plain_mb=7.53, multicast_mb=17.9, straddling_mb=8.45,
-    ring_laps=1.01, memory_us=0.863, twice_mb=0.108, underfilled_us=0.783, uneven_us=0.57,
-    launch=0.874, mean_l2_mb=1.6, cluster=0.0426, crowding=0.343, unused_sms=0.0572, last_mb=9.27,
-    last_epilogue=11.8,
-)  # fmt: skip
 
 serves = serves_all_but_decoding
 
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     (m, n, k, batch), facts = problem.mnkl, cost.facts_of(problem, device)
-    epilogue = 2 * facts.smooth + 2 * facts.unaligned
     # Where the epilogue is a large part of the work, small tiles and plain blocks may win too.
-    ends_matter = epilogue or facts.addend_bytes or k < 1024 or batch > 1
-    crowded = problem.is_fused and facts.addend_bytes > 0
-    # The share of the epilogue's work that ping-pong hides.
-    hidden = min(k / (_HIDING_K * facts.smooth), _MOST_HIDDEN) if facts.smooth else 0.5
+    ends_matter = facts.smooth or facts.unaligned or facts.addend_bytes or k < 1024 or batch > 1
+    hidden = min(k / (_HIDING_K * facts.smooth), _MOST_HIDDEN) if facts.smooth else 0
     tiles = next(it for longest, it in _TILES_BY_K.items() if k <= longest)
     for tile in (*tiles, *_wide_tiles(problem, facts)):
         tile_m, tile_n, _ = shape = tile["TILE_M"], tile["TILE_N"], tile["TILE_K"]
@@ -77,21 +64,17 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
             continue
         staged = min(facts.read_bytes, budget.STAGED_BYTES)
         stages = count_stages(shape, facts.in_bytes, staged, facts.out_bytes)
-        exposed = 0 if lone else 1 if facts.addend_bytes or facts.out_bytes == 4 else 0.2
+        exposed = not lone and (facts.addend_bytes > 0 or facts.out_bytes == 4)  # none is deferred
         pairs = "CLUSTER" not in tile and rows > 1 and device.resident_clusters(2)
-        for cluster in _clusters(rows, k, batch, bool(ends_matter)) if pairs else (1,):
-            work = count(
-                problem, device, facts, shape, cluster, stages, exposed, epilogue, hidden * lone
-            )
-            us = facts.copies_us + cost.microseconds(work, RATES)
-            us *= _FUSED_PING_PONG if crowded and lone else 1
+        for cluster in (1,) if not pairs else (1, 2) if rows % 2 or ends_matter else (2,):
+            work = count(problem, device, facts, shape, cluster, stages, exposed, hidden * lone)
+            us = facts.copies_us + cost.microseconds(work)
             yield Choice(LESSON, tile, {"CLUSTER": cluster}, us, work, batch_invariant=True)
 
 
 def count(
     problem: Problem, device: Device, facts: cost.Facts,
-    tile: tuple[int, int, int], cluster: int, stages: int, exposed: float, epilogue: float,
-    hidden: float = 0,
+    tile: tuple[int, int, int], cluster: int, stages: int, exposed: float, hidden: float = 0,
 ) -> cost.Amounts:  # fmt: skip
     """`cost.count` for a persistent grid whose clusters share B, as in lessons 17 and 18 too."""
     (tile_m, tile_n, tile_k), m, n = tile, problem.a.shape[0], problem.b.shape[0]
@@ -100,17 +83,10 @@ def count(
     waves = -(-clusters // device.resident_clusters(cluster))
     a = cost.side(problem.a, tile_m)
     b = cost.side(problem.b, tile_n, cluster, box=32 if tile_n % 64 else 64)
-    sides, area, tiles = (b, a) if rows > 1 else (a, b), tile_m * tile_n, clusters * cluster
     return cost.count(
-        facts, *sides, area, tile_k, stages, tiles, waves, exposed, epilogue, hidden=hidden
-    )
-
-
-def _clusters(rows: int, k: int, batch: int, ends_matter: bool) -> tuple[int, ...]:
-    """The sizes that are worth pricing, for so many rows of tiles."""
-    if k <= 64 and batch == 1 and rows >= 8:  # pairs win here, by more than the estimate shows
-        return (2,)
-    return (1, 2) if rows % 2 or ends_matter else (2,)
+        facts, a, b, tile_m * tile_n, tile_k, stages, clusters * cluster, waves,
+        exposed=exposed, hidden=hidden, by_elements=facts.unaligned,
+    )  # fmt: skip
 
 
 def _wide_tiles(problem: Problem, facts: cost.Facts) -> list[Constants]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from gemmladder.blocks import budget
 from gemmladder.catalog import Constants
 from gemmladder.planning import cost
-from gemmladder.planning.cost import Terms
 from gemmladder.planning.device import Device
 from gemmladder.planning.family import Choice, is_half_on_hopper
 from gemmladder.planning.problem import Problem
@@ -24,14 +23,6 @@ TILES: tuple[Constants, ...] = (
 )
 SPLITS = (1, 2, 3, 4, 8)
 MAX_SLICES = 64
-
-RATES = Terms(
-    macs=0.282, tiles=0.871, exposed_mb=43.4, epilogue_work=59.7, steps=0.172, loaded_mb=0.382,
-    absent_mb=23.3, stored_mb=57, plain_mb=11.2, multicast_mb=0, straddling_mb=11.7, ring_laps=0.65,
-    memory_us=0.854, twice_mb=0.115, underfilled_us=0.0126, uneven_us=0.266, launch=1.11,
-    mean_l2_mb=1.29, cluster=0.161, crowding=1.9, unused_sms=0.0441, last_mb=3.11,
-    last_epilogue=15.6, exchanged_mb=31.6, second_kernel=2.86, workspace_mb=0.267,
-)  # fmt: skip
 
 
 def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
@@ -57,7 +48,7 @@ def priced(
     if transposed:
         m, n, a, b = n, m, b, a
     facts = cost.facts_of(problem, device)
-    epilogue = 2 * facts.smooth + facts.addend_bytes + 2 * (facts.unaligned or transposed)
+    by_elements = facts.addend_bytes / a.itemsize + (facts.unaligned or transposed)
     for_a_long_sum = [(2, -(-problem.fewest_slices // 2))] * (problem.fewest_slices > 1)
 
     for tile in candidates:
@@ -72,9 +63,10 @@ def priced(
             waves = -(-tiles * slices // device.resident_clusters(split))
             work = cost.count(
                 facts, *sides, tile_m * tile_n, tile_k, tile["STAGES"], tiles * slices * split,
-                waves, 1 / occupancy, epilogue, occupancy, split, slices,
+                waves, exposed=1, by_elements=by_elements, turned=transposed,
+                occupancy=occupancy, split=split, slices=slices,
             )  # fmt: skip
-            us = facts.copies_us + cost.microseconds(work, RATES)
+            us = facts.copies_us + cost.microseconds(work)
             settings, whole_k = {"SPLIT": split, "SLICES": slices}, split == slices == 1
             yield Choice(LESSON, tile, settings, us, work, transposed, batch_invariant=whole_k)
 
