@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from gemmladder import catalog, gemm
 from gemmladder.blocks.scheduler import count_workers, make_schedule, step_back, tile_at
-from gemmladder.harness import cases, check, options
+from gemmladder.harness import cases, check, options, trial
 from gemmladder.kernels.cut import make_cut, rows_of
+from gemmladder.planning import planner
 from gemmladder.planning.families import balanced
 
 CLUSTERS = [(m, n) for m, n in itertools.product((1, 2, 4, 8), repeat=2) if m * n <= 8]
@@ -82,7 +83,7 @@ def test_every_height_and_every_cluster(source, recipe):
         verify(alone, recipe, height - 8, 328, 1096)
     for i, (m, n) in enumerate(CLUSTERS):
         settings = {"CLUSTER_M": m, "CLUSTER_N": n, "SMS": 2 * m * n, "EXTRA_WAVES": i % 2}
-        clustered = source.with_constants(settings)
+        clustered = source.with_constants(settings | {"HEIGHT_STEP": 1 if i % 3 else 4})
         verify(clustered, recipe, 8 * (37 * m + i), 136 * n + 8, 64 * i + 8)
         verify(clustered, recipe, 24, 72, 1096)  # most of its blocks lie past an edge
 
@@ -94,6 +95,22 @@ def test_slices_of_k(recipe):
     for (m, n), slices, k in zip(CLUSTERS, itertools.count(2), itertools.cycle((72, 2056, 9000))):
         source = KERNELS[0].with_constants({"CLUSTER_M": m, "CLUSTER_N": n, "SLICES": slices})
         verify(source, recipe, 300, 137 * n, k)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["rc", "cr"])
+def test_all_that_the_planner_offers_for_a_long_k_is_right_and_sums_alike(layout):
+    """Any may win in `tune()`. Equal counts of slices must give equal bits, for invariance."""
+    sweep.skip_unless_runnable(KERNELS[0])
+    operands, first = cases.plain(cases.Case(368, 384, 2**15 + 1096, layout=layout)), {}
+    offered = planner.candidates(operands.problem, trial.current_gpu())
+    offered = [it for it in offered if it.lesson == balanced.LESSON]
+    assert len({tuple(it.tile.values()) for it in offered}) >= 4
+    for choice in (*offered, *planner.variations(offered[0])):
+        operands.check(result := operands.run(choice))
+        assert torch.equal(first.setdefault(choice.settings["SLICES"], result), result), (
+            choice.label
+        )
 
 
 @pytest.mark.gpu

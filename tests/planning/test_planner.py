@@ -74,7 +74,11 @@ def test_a_narrow_result_is_not_transposed_to_be_stored_by_single_elements():
 @pytest.mark.parametrize("sizes", [(1024, 1024, 8192), (768, 1536, 12288), (1280, 768, 16384)])
 def test_a_small_weights_gradient_takes_no_short_tiles_of_many_panels(sizes):
     chosen = plan(*sizes, layout="cr")
-    assert chosen.kernel != balanced.LESSON or chosen.config["SLICES"] > 1
+    assert (
+        chosen.kernel != balanced.LESSON
+        or chosen.config["SLICES"] > 1
+        or chosen.config["TILE_K"] > 64
+    )
 
 
 def test_a_long_k_with_one_tile_takes_a_declared_workspace():

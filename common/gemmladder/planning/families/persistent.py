@@ -54,7 +54,8 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     (m, n, k, batch), facts = problem.mnkl, cost.facts_of(problem, device)
     # Where the epilogue is a large part of the work, small tiles and plain blocks may win too.
     ends_matter = facts.smooth or facts.unaligned or facts.addend_bytes or k < 1024 or batch > 1
-    hidden = min(k / (_HIDING_K * facts.smooth), _MOST_HIDDEN) if facts.smooth else 0
+    # The share of the epilogue's work that ping-pong hides.
+    hidden = min(k / (_HIDING_K * facts.smooth), _MOST_HIDDEN) if facts.smooth else 0.5
     tiles = next(it for longest, it in _TILES_BY_K.items() if k <= longest)
     for tile in (*tiles, *_wide_tiles(problem, facts)):
         tile_m, tile_n, _ = shape = tile["TILE_M"], tile["TILE_N"], tile["TILE_K"]
@@ -85,7 +86,7 @@ def count(
     b = cost.side(problem.b, tile_n, cluster, box=32 if tile_n % 64 else 64)
     return cost.count(
         facts, a, b, tile_m * tile_n, tile_k, stages, clusters * cluster, waves,
-        exposed=exposed, hidden=hidden, by_elements=facts.unaligned,
+        exposed=exposed, hidden=hidden, by_elements=facts.unaligned * (1 - hidden),
     )  # fmt: skip
 
 
