@@ -25,7 +25,11 @@ from gemmladder.planning.family import Choice
 from gemmladder.progress import track
 
 SWEEPS = sorted(tooling.RESULTS.glob("planner_sweep*.json"))
-SEEDS = (1, 2)  # those of the committed sweeps, which the published shapes must not be drawn with
+SEEDS = (
+    1,
+    2,
+    3,
+)  # those of the committed sweeps, which the published shapes must not be drawn with
 
 # One turn of the draw. The kinds on which the planner loses most come up most often.
 KINDS = (

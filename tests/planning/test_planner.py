@@ -66,6 +66,10 @@ def test_one_wave_of_few_rows_reads_each_tile_of_the_weight_in_one_cluster():
     assert (config["BALANCE_N"], config["CLUSTER_M"], config["CLUSTER_N"]) == (False, 2, 1)
 
 
+def test_a_plain_product_of_one_wave_is_not_left_to_one_team_of_ping_pong():
+    assert not plan(2000, 1024, 4096).config.get("PING_PONG")
+
+
 def test_a_narrow_result_is_not_transposed_to_be_stored_by_single_elements():
     chosen = plan(50_000, 24, 32, kernel=skinny.LESSON)
     assert chosen.config["TENSOR_CORES"] and not chosen.swapped

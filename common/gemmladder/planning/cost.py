@@ -58,10 +58,10 @@ class Terms(NamedTuple):
 
 
 RATES = Terms(
-    macs=0.333, exposed_mb=27.4, arithmetic=96.8, steps=0.0764, panels=0.0103, ring_laps=0.301,
-    cut_tiles=0.831, l2_mb=5.89, multicast_mb=3.17, straddling_mb=6.01, memory_us=0.826,
-    shallow_us=0.297, reread_mb=0.131, absent_mb=11.2, launch=0.833, stage_mb=14.2,
-    uneven_us=0.0933, by_elements=95.9, turned=22.5, blocks=0.449, peers=0.134, exchanged_mb=39.4,
+    macs=0.333, exposed_mb=27.4, arithmetic=96.8, steps=0.0763, panels=0.0103, ring_laps=0.301,
+    cut_tiles=0.833, l2_mb=5.91, multicast_mb=3.17, straddling_mb=5.93, memory_us=0.826,
+    shallow_us=0.298, reread_mb=0.131, absent_mb=11.2, launch=0.832, stage_mb=14.2,
+    uneven_us=0.0931, by_elements=95.8, turned=22.9, blocks=0.449, peers=0.134, exchanged_mb=39.4,
     second_kernel=1.11, crowding=2.5, workspace_mb=0.236,
 )  # fmt: skip
 """The microseconds that one unit of each takes, in any of lessons 13 to 18."""

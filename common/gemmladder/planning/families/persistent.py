@@ -61,7 +61,9 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
         tile_m, tile_n, _ = shape = tile["TILE_M"], tile["TILE_N"], tile["TILE_K"]
         rows, columns, lone = -(-m // tile_m), -(-n // tile_n) * batch, bool(tile["PING_PONG"])
         waves = rows * columns / device.sms
-        if (waves < 0.55 and tile_n > 64) or (waves > 1 and tile_n < 160 and not ends_matter):
+        # A narrow tile loads the most, and with one tile for each SM ping-pong idles a team.
+        wasteful = tile_n < 160 and (waves > 1 or (lone and tile_m > 64))
+        if (waves < 0.55 and tile_n > 64) or (wasteful and not ends_matter):
             continue
         staged = min(facts.read_bytes, budget.STAGED_BYTES)
         stages = count_stages(shape, facts.in_bytes, staged, facts.out_bytes)
