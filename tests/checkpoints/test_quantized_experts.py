@@ -119,6 +119,9 @@ def test_experts_stay_quantized_and_are_right(case, device, tmp_path, monkeypatc
 
 MODELS = {
     "qwen3": transformers.Qwen3MoeConfig(**MOE, moe_intermediate_size=96),  # which cuts a block
+    "qwen2": transformers.Qwen2MoeConfig(  # whose shared expert's gate has one output
+        **MOE, num_experts=4, moe_intermediate_size=64, shared_expert_intermediate_size=64
+    ),
     "mixtral": CASES["mixtral-gptq"][0],
     "gpt-oss": CASES["gpt-oss"][0],
     "granite": transformers.GraniteMoeConfig(**MOE),  # whose own checkpoints stack the experts
@@ -137,6 +140,7 @@ CONVERTERS = {
     ("model", "converter", "stored"),
     [
         ("qwen3", "tensor", "mlp.experts.3.up_proj.weight_scale"),
+        ("qwen2", "tensor", "mlp.shared_expert_gate.weight_scale"),
         ("qwen3", "block", "mlp.experts.3.gate_up_proj.weight_scale_inv"),
         ("mixtral", "block", "block_sparse_moe.experts.3.w3.weight_scale_inv"),
         ("mixtral", "mixed", "block_sparse_moe.experts.3.w3.weight_packed"),

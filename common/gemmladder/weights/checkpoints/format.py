@@ -51,8 +51,9 @@ class Stored:
 
     def take_fp8(self, suffix: str, n: int, k: int, blocks: Collection[Block]) -> Fp8:
         shapes = {quantize.scales_shape((n, k), block): block for block in blocks}
-        flat: dict[tuple[int, ...], Block] = {(): "tensor", (1,): "tensor", (n,): "row"}
-        shapes |= {shape: block for shape, block in flat.items() if block in blocks}
+        flat: list[tuple[tuple[int, ...], Block]]  # no dict, since n may be 1
+        flat = [((), "tensor"), ((1,), "tensor"), ((n,), "row")]
+        shapes |= {shape: block for shape, block in flat if block in blocks}
         codes = self.take(".weight", [quantize.VALUES], (n, k))
         scales = self.take(suffix, SCALE_TYPES, *shapes)
         block = shapes[scales.shape]
