@@ -284,7 +284,7 @@ def test_with_no_memory_to_time_in_a_product_runs_untuned(timer, monkeypatch, ca
     assert capsys.readouterr().err.count("left untuned") == 1 and usage().served["mm"] == 1
 
 
-@pytest.mark.parametrize("torch_us", [1.0, 20.0])
+@pytest.mark.parametrize("torch_us", [4.5, 4.9, 20.0])
 def test_torch_keeps_the_calls_that_it_wins_but_never_those_of_gemm(timer, torch_us):
     (a, b), timer.torch_us = operands(), torch_us
     expected = exact(a, b)
@@ -296,7 +296,7 @@ def test_torch_keeps_the_calls_that_it_wins_but_never_those_of_gemm(timer, torch
     with gemmladder.enable():
         assert torch.equal(a @ b, expected)
     counts = usage(reset=True)
-    assert (counts.left["mm", TORCH_WON], counts.served["mm"]) == ((2, 0), (0, 2))[torch_us > 5]
+    assert (counts.left["mm", TORCH_WON], counts.served["mm"]) == ((2, 0), (0, 2))[torch_us > 4.7]
 
     timer.launched.clear()
     timer.races.clear()

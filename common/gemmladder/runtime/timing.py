@@ -83,7 +83,7 @@ class _Graph:
     def _capture(self, contender: Callable[[Any], object], sets: Sequence[Any]) -> None:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):  # torch.cuda.graph() would empty the allocator
-            graph.capture_begin(self._pool, "thread_local")  # other threads may go on using CUDA
+            graph.capture_begin(self._pool, "thread_local")  # other threads may allocate and launch
             try:
                 for operands in sets:
                     contender(operands)

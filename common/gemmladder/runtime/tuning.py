@@ -27,6 +27,8 @@ _HOPELESS = 1.3  # times the best estimate
 _FINALISTS, _CLOSE = 3, 1.1  # of the first round, and within so much of its winner
 # Only a long burst shows what a large product costs in power.
 _BURST_CALLS, _SHORTEST_MS, _LONGEST_MS = 150, 1.0, 12.0
+# What torch must win by, since a call that is left to it takes the host longer than one of ours.
+_LEAD, _LEAD_US = 1.02, 0.3
 _THREAD = "gemmladder-tune"
 
 _one_at_a_time = threading.Lock()
@@ -124,7 +126,9 @@ def _outcome(
 
     best, planned = min(timed, key=timed.__getitem__), next(iter(timed))
     corrections = {it.label: us / winners.estimate(it) for it, us in timed.items()}
-    torch_wins = None if torch_us is None else torch_us < timed[best]
+    torch_wins = (
+        None if torch_us is None else max(torch_us * _LEAD, torch_us + _LEAD_US) < timed[best]
+    )
     winners.keep(problem, device, winners.Entry(corrections, torch_wins))
     against = "" if torch_us is None else f", torch {torch_us:,.1f}{' wins' * bool(torch_wins)}"
     return f"{timed[best]:,.1f} us on {best.lesson} (untuned {timed[planned]:,.1f}{against})"
