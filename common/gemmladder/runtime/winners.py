@@ -125,13 +125,10 @@ def _layout_of(x: Matrix) -> tuple[object, ...]:
 
 @functools.cache
 def _software() -> bytes:
-    """Changes with any kernel, the planner, the compiler or torch, which outdates every entry."""
-    package = Path(__file__).parents[1]
-    folders = *FOLDERS, *(package / name for name in ("blocks", "planning", "variations"))
-    digest = hashlib.sha256(
-        f"{torch.__version__} {metadata.version('nvidia-cutlass-dsl')}".encode()
-    )
-    for folder in folders:
+    """Changes with the library, any lesson, the compiler or torch, which outdates every entry."""
+    versions = f"{torch.__version__} {metadata.version('nvidia-cutlass-dsl')}"
+    digest = hashlib.sha256(versions.encode())
+    for folder in (Path(__file__).parents[1], *FOLDERS):
         for path in sorted(folder.rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest().encode()
