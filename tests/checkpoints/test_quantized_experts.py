@@ -165,6 +165,25 @@ def test_converted_experts_are_saved_one_by_one(model, converter, stored, tmp_pa
 
 
 @pytest.mark.filterwarnings("ignore:gemmladder")
+@pytest.mark.parametrize("converter", ["row", "int4"])
+@torch.no_grad()
+def test_a_layer_that_the_model_keeps_in_fp32_is_loaded_so(converter, tmp_path):
+    """T5 does that where fp16 would overflow, and Hunyuan builds its router so."""
+    t5 = transformers.T5Config(vocab_size=64, d_model=32, d_ff=32, num_layers=1, num_heads=1)
+    hunyuan = transformers.HunYuanMoEV1Config(**MOE, num_experts=4, moe_topk=2)
+    for kind, config, name in (
+        (transformers.T5EncoderModel, t5, "encoder.block.0.layer.1.DenseReluDense.wo"),
+        (transformers.HunYuanMoEV1Model, hunyuan, "layers.0.mlp.gate.wg"),
+    ):
+        kind(config).save_pretrained(folder := tmp_path / kind.__name__)
+        model = CONVERTERS[converter](kind.from_pretrained(folder, dtype=torch.float16))
+        model.save_pretrained(folder)
+        loaded = from_pretrained(folder, model_class=kind)
+        assert loaded.get_submodule(name).weight.dtype == torch.float32
+        assert torch.equal(loaded(TOKENS % 64)[0], model(TOKENS % 64)[0])
+
+
+@pytest.mark.filterwarnings("ignore:gemmladder")
 @torch.no_grad()
 def test_names_that_transformers_changes_on_saving_load_again(tmp_path):
     """As HY4's gate; DeepSeek-V4's head, of which only the codes are renamed; and all of

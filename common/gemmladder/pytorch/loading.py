@@ -190,12 +190,13 @@ class Loader:
             raise ArgumentError(f"{source.keys[0]} belongs to a quantised matrix: {name} is none")
         if transposed := isinstance(module, Conv1D) or getattr(module, "is_transposed", False):
             shape[-2:] = shape[-1], shape[-2]
-        tensors = {name: shown} if self.types.get(name) == "F8_E4M3" else {}
+        are_codes = self.types.get(name) == "F8_E4M3"  # widened, if the model keeps it in fp32
+        tensors = {name: shown.to(torch.float8_e4m3fn)} if are_codes else {}
         tensors |= self._read([key for key in source.keys if key not in tensors], shown.device)
         plain = [*self._matrices(source, tensors, shape)]
         try:
             plain = [*map(matrices.interleave, plain[::2], plain[1::2])] if alternate else plain
-            weight = matrices.join(plain, shape, self.dtype)
+            weight = matrices.join(plain, shape, self._type_of(name))
             if transposed and len(shape) == 2 and isinstance(weight, Fp8Weight):
                 raise ArgumentError(f"{type(module).__name__} takes no Fp8")
         except ArgumentError as fault:
@@ -211,6 +212,14 @@ class Loader:
         setattr(module, attribute, parameter := nn.Parameter(weight, requires_grad=False))
         module._is_hf_initialized = True
         return parameter
+
+    def _type_of(self, name: str) -> torch.dtype:
+        """An ordinary weight's. Models keep some in fp32, and cast the input to the weight's."""
+        kept = [*(self.model._keep_in_fp32_modules_strict or ())]
+        if self.dtype == torch.float16:
+            kept += self.model._keep_in_fp32_modules or ()
+        is_kept = any(re.search(it.replace("*", ".*"), name) for it in kept)
+        return torch.float32 if is_kept else self.state[name].dtype
 
     def _matrices(
         self, source: Source, tensors: dict[str, Tensor], shape: Sequence[int]
