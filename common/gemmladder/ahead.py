@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gemmladder.errors import ArgumentError, GemmladderError
 from gemmladder.lesson import ALL_TYPES, HOPPER
-from gemmladder.planning import families, planner, quantization
+from gemmladder.planning import planner, quantization
 from gemmladder.planning.device import H100, Device, arch_name
 from gemmladder.planning.plan import Plan
 from gemmladder.planning.problem import Problem
@@ -143,7 +143,7 @@ def _candidates(problem: Problem, device: Device) -> Iterator[Plan]:
     distinct = {
         (it.lesson, *it.tile.items(), it.transposed, it.settings.get("SLICES", 1) > 1): it
         for asked in (problem, problem._replace(precision=None, batch_invariant=True))
-        for it in families.choices(asked, device)
+        for it in planner.candidates(asked, device)
     }
     return (planner.plan(problem, device, choice) for choice in distinct.values())
 

@@ -337,6 +337,13 @@ def test_precompile_covers_whatever_may_win():
         assert set(tuning.kernels_of(problem_of(m, 2304, 1536), H100)) <= ready
 
 
+def test_precompile_covers_a_few_rows_over_a_long_sum():
+    """As in the gradient of an adapter's weight, which the planner must cut into slices."""
+    ready = ahead.kernels_for([adapter := Dense(16, 4096)], True, None, "sm_90")
+    for problem in adapter.problems(70_000, True):
+        assert set(tuning.kernels_of(problem, H100)) <= ready
+
+
 @pytest.fixture
 def shapes(timer, monkeypatch, tmp_path):
     monkeypatch.setattr(cases.plain, "__defaults__", ("cpu",))
