@@ -1,7 +1,7 @@
 """Time whole models against torch.compile and against eager PyTorch, and check their results.
 
 Every model compiles in a process of its own, all at once. Only then do they take turns on the GPU.
-This needs `pip install transformers peft`, and about 50 GB on the card for all the jobs together.
+This needs `pip install transformers peft`, and a card of 80 GB for all the jobs together.
 """
 
 import os
@@ -130,7 +130,6 @@ class Race:
         self.entrants = [Entrant(job, x, y) for x in modes for y in ("torch", *JOBS[job].routes)]
         self.job, processes = job, {it.process for it in self.entrants}
         self.pools = {it: multiprocessing.get_context("fork").Pool(1) for it in processes}
-        self.exact = self.start(exact_results, self.entrants[-1])
         self.results = {it: self.start(prepare, it) for it in self.entrants}
 
     def start(self, function: Callable[..., Any], entrant: Entrant, *more: Any) -> Any:
@@ -145,6 +144,8 @@ class Race:
         def timed(entrant: Entrant, calls: int) -> float:
             return float(self.start(time_burst, entrant, calls).get(timeout=60))
 
+        # Only now, for the wider copies of all the jobs would not fit on the card together.
+        self.exact = self.start(exact_results, self.entrants[-1]).get(timeout=60)
         checks = {it: self.check(it) for it in self.entrants}
         calls = {it: math.ceil(BURST_US / timed(it, 1)) for it in self.entrants}
         times: dict[Entrant, list[float]] = {it: [] for it in self.entrants}
@@ -160,7 +161,7 @@ class Race:
 
     def distances(self, entrant: Entrant) -> Tensor:
         """How far each result is from that of a copy in a wider type, relative to its norm."""
-        pairs = zip(self.results[entrant].get(), self.exact.get(), strict=True)
+        pairs = zip(self.results[entrant].get(), self.exact, strict=True)
         return torch.tensor([math.dist(x, y) / math.hypot(*y) for x, y in pairs])
 
     def end(self) -> None:
