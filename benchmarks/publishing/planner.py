@@ -1,5 +1,7 @@
 """How well the shipped cost model chooses."""
 
+import statistics
+
 import fit_planner
 
 from gemmladder.planning import cost
@@ -16,11 +18,14 @@ def choices(results: Results) -> str:
 
     def line(name: str, tried: int) -> list[str]:
         ratios = [it.loss(cost.RATES, tried) for it in samples]
-        return [name, str(len(samples)), *(f"{x:.1%}" for x in fit_planner.summary(ratios))]
+        mean, worst = fit_planner.summary(ratios)
+        losses = mean, statistics.quantiles(ratios, n=100)[-1] - 1, worst
+        return [name, str(len(samples)), *(f"{x:.1%}" for x in losses)]
 
     lines = (
         line("The planner's choice", 1),
         line("The fastest of its first 3", 3),
         line(f"Of its first {tuning.CONTENDERS}, which `tune()` times", tuning.CONTENDERS),
     )
-    return table(("Against the best candidate", "Shapes", "Mean loss", "Worst loss"), lines)
+    columns = "Against the best candidate", "Shapes", "Mean loss", "99th percentile", "Worst"
+    return table(columns, lines)

@@ -55,14 +55,15 @@ class Terms(NamedTuple):
     second_kernel: float  # 1 with a workspace
     crowding: float  # the same, times the share of the SMs on which that kernel cannot start early
     workspace_mb: float
+    sliced_us: float  # the memory's time for each further slice, since slices interleave along K
 
 
 RATES = Terms(
-    macs=0.333, exposed_mb=27.4, arithmetic=96.8, steps=0.0763, panels=0.0103, ring_laps=0.301,
-    cut_tiles=0.833, l2_mb=5.91, multicast_mb=3.17, straddling_mb=5.93, memory_us=0.826,
-    shallow_us=0.298, reread_mb=0.131, absent_mb=11.2, launch=0.832, stage_mb=14.2,
-    uneven_us=0.0931, by_elements=95.8, turned=22.9, blocks=0.449, peers=0.134, exchanged_mb=39.4,
-    second_kernel=1.11, crowding=2.5, workspace_mb=0.236,
+    macs=0.333, exposed_mb=27.2, arithmetic=96.7, steps=0.0741, panels=0.00969, ring_laps=0.335,
+    cut_tiles=0.899, l2_mb=5.59, multicast_mb=2.67, straddling_mb=6.04, memory_us=0.822,
+    shallow_us=0.247, reread_mb=0.133, absent_mb=12, launch=0.829, stage_mb=14.9, uneven_us=0.0804,
+    by_elements=95.4, turned=20.5, blocks=0.43, peers=0.125, exchanged_mb=42.2, second_kernel=0.402,
+    crowding=3.33, workspace_mb=0.168, sliced_us=0.00309,
 )  # fmt: skip
 """The microseconds that one unit of each takes, in any of lessons 13 to 18."""
 
@@ -191,6 +192,7 @@ def count(
         waves * results * by_elements, waves * results * turned, waves * (occupancy > 0),
         split - 1, waves * _SUM_BYTES * results * (split - 1),
         sliced, sliced * min(tiles / sms, 1), sliced * 1e-6 * _SUM_BYTES * elements * slices,
+        memory_us * (slices - 1),
     )  # fmt: skip
 
 

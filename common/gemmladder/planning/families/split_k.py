@@ -23,6 +23,7 @@ TILES: tuple[Constants, ...] = (
 )
 SPLITS = (1, 2, 3, 4, 8)
 MAX_SLICES = 64
+_SLICED_K = 8192  # for a shorter K, a cluster of 8 does better than a second kernel
 
 
 def serves(problem: Problem, device: Device, asked_for: bool) -> bool:
@@ -60,6 +61,8 @@ def priced(
         # Of a K-major A, only the rows that exist are loaded.
         sides = cost.side(a, min(m, tile_m) if a.strides[1] == 1 else tile_m), cost.side(b, tile_n)
         for split, slices in (*_splits(tiles, k_tiles, occupancy, device), *for_a_long_sum):
+            if slices > 1 and k < _SLICED_K:
+                continue
             waves = -(-tiles * slices // device.resident_clusters(split))
             work = cost.count(
                 facts, *sides, tile_m * tile_n, tile_k, tile["STAGES"], tiles * slices * split,
