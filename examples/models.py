@@ -31,7 +31,6 @@ from torch import Tensor, nn
 import gemmladder
 from gemmladder.course.bench.report import Report, Row
 from gemmladder.harness.timing import warm_up
-from gemmladder.runtime.timing import Method, turns
 
 DEVICE = "cuda"
 BURST_US = 20_000
@@ -122,6 +121,18 @@ def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
 # And these in the first.
 
 
+def turns(entrants: list[Entrant], rounds: int) -> list[Entrant]:
+    """Whole Williams squares. A round has each once, and each follows every other equally often.
+
+    So neither the last burst's heat nor the card's slow drift favours any.
+    """
+    n = len(entrants)
+    zigzag = [(i + 1) // 2 if i % 2 else -i // 2 for i in range(n)]  # 0, 1, -1, 2, -2, ...
+    square = [[entrants[(first + step) % n] for step in zigzag] for first in range(n)]
+    square += [row[::-1] for row in square] if n % 2 else []
+    return [it for row in square * math.ceil(rounds / len(square)) for it in row]
+
+
 class Race:
     """One job's entrants, which start to compile at once."""
 
@@ -149,7 +160,7 @@ class Race:
         checks = {it: self.check(it) for it in self.entrants}
         calls = {it: math.ceil(BURST_US / timed(it, 1)) for it in self.entrants}
         times: dict[Entrant, list[float]] = {it: [] for it in self.entrants}
-        for entrant in turns(self.entrants, Method(rounds)):
+        for entrant in turns(self.entrants, rounds):
             times[entrant].append(timed(entrant, calls[entrant]))
         return [it._asdict() | {"us": statistics.median(times[it])} | checks[it] for it in times]
 

@@ -1,7 +1,5 @@
 """The tables of examples/models.py."""
 
-from gemmladder.course.bench.report import Row
-
 from publishing.markdown import microseconds, ratio, table
 from publishing.results import NotMeasured, Results
 
@@ -10,7 +8,7 @@ _MODES = {"compiled": "Compiled", "eager": "Eager"}
 
 def against(results: Results, peer: str, *routes: str) -> str:
     """The peer's time over each route's, for the jobs that have the peer and the first route."""
-    rows: list[Row] = results.read("models")["rows"]
+    rows = results.rows("models")
     us = {(row["title"], row["mode"], row["route"]): row["us"] for row in rows if row["agrees"]}
 
     def figures(title: str, mode: str) -> list[str]:

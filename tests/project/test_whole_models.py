@@ -1,6 +1,8 @@
 """examples/models.py, from its command line to the published table, on the emulated GPU."""
 
+import collections
 import importlib
+import itertools
 import sys
 from multiprocessing.pool import ThreadPool
 from types import SimpleNamespace
@@ -66,3 +68,12 @@ def test_a_wrong_result_fails_the_run_and_has_no_figure(models, monkeypatch, tmp
     with pytest.raises(SystemExit, match="small, eager, convert: a result is further off"):
         models.main()
     assert last_line(tmp_path).endswith("| 30.00 | 1.500 |  |")
+
+
+@pytest.mark.parametrize("count", [2, 3, 6, 14])
+def test_no_entrant_gains_from_the_order(models, count):
+    order = models.turns(list(range(count)), 12)
+    rounds = [order[first : first + count] for first in range(0, len(order), count)]
+    assert len(rounds) >= 12 and all(sorted(it) == list(range(count)) for it in rounds)
+    pairs = collections.Counter(pair for it in rounds for pair in itertools.pairwise(it))
+    assert len(pairs) == count * (count - 1) and len(set(pairs.values())) == 1
