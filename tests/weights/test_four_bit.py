@@ -142,11 +142,13 @@ def test_the_gate_is_rounded_once(device):
     assert_equal(gated_mlp(x, *weights, down), linear(result, down))
 
 
-@pytest.mark.parametrize("launches", [1, 2])
-def test_a_gate_takes_one_launch_or_two_as_the_estimates_say(launches, monkeypatch):
+@pytest.mark.parametrize(("rows", "power", "launches"), [(40, 0, 1), (40, 3, 2), (9, 3, 1)])
+def test_a_gate_on_many_rows_takes_two_launches_if_the_estimates_say(
+    rows, power, launches, monkeypatch
+):
     launched, both = stand_ins.emulate_gpu(monkeypatch), weight_of("cpu", 256, 128)
-    monkeypatch.setattr(family, "microseconds", lambda work: work.waited ** (3 * launches - 3))
-    result = gated_linear(x := normal(2, 9, 128, device="cpu"), *both.chunk(2))
+    monkeypatch.setattr(family, "microseconds", lambda work: work.waited**power)
+    result = gated_linear(x := normal(2, rows, 128, device="cpu"), *both.chunk(2))
     assert [it.source.name for it in launched] == ["22-four-bit"] * launches
     gated.check(result[1], x[1], *both.dequantize().chunk(2), activation="silu")
 

@@ -15,6 +15,9 @@ Inputs = TypeVar("Inputs")
 ROTATED_BYTES = 200e6  # four times the L2 cache, so that no call finds its inputs there
 
 _GRAPH_MS = 2.0  # long enough to hide the gap between two replays
+# The card rests while a race is set up, and then runs fast for a while. So some bursts are not
+# counted, and lots decide who starts.
+_LEAD_IN, _LOTS = 4, random.Random(0)
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,9 @@ def race(
     torch.cuda.empty_cache()  # the pools of earlier graphs cannot be freed during a capture
     pool = torch.cuda.graph_pool_handle()  # they run one at a time, and nothing reads their results
     graphs = {name: _Graph(it, sets, method, pool) for name, it in contenders.items()}
-    order = turns(list(graphs), method)
-    graphs[order[-1]].burst()  # not counted: it is what the first one follows
+    order = turns(_LOTS.sample(list(graphs), len(graphs)), method)
+    for name in order[-_LEAD_IN:]:
+        graphs[name].burst()
     bursts: dict[str, list[Callable[[], float]]] = {name: [] for name in graphs}
     for name in order:
         bursts[name].append(graphs[name].burst())

@@ -38,9 +38,8 @@ def test_targets_name_themselves():
 @pytest.mark.parametrize(("capability", "kb"), [((10, 3), 227), ((10, 7), 327), ((12, 1), 99)])
 def test_a_card_is_described_by_its_own_name(capability, kb, monkeypatch):
     major, minor = capability
-    facts = SimpleNamespace(
-        major=major, minor=minor, multi_processor_count=1, memory_clock_rate=1, memory_bus_width=1
-    )
+    sizes = {"multi_processor_count": 1, "memory_clock_rate": 1, "memory_bus_width": 1}
+    facts = SimpleNamespace(name="a card", major=major, minor=minor, **sizes)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: facts)
     monkeypatch.setattr(gpu, "_driver_version", lambda: 13000)
