@@ -16,6 +16,7 @@ from tooling import ROOT
 from gemmladder import DeviceError
 from gemmladder.harness import options, resources, trial
 from gemmladder.harness.cases import Case, plain
+from gemmladder.harness.products.fused import FusedCase
 from gemmladder.harness.products.scaled import ScaledCase
 from gemmladder.planning import cost, families, planner
 from gemmladder.planning.device import H100, Device
@@ -169,6 +170,16 @@ def test_ping_pong_hides_a_smooth_epilogue_unless_there_is_no_next_tile():
     assert config(8192, 3072, 768)["PING_PONG"]
     assert config(4096, 16384, 1536)["PING_PONG"]
     assert not config(1000, 4096, 8192).get("PING_PONG")
+
+
+def test_a_whole_operand_amid_a_smooth_function_is_not_gathered_for_many_tiles():
+    case = FusedCase(900, 28672, 5120, ending="gelu_residual")
+    assert plain(case, "meta").plan(H100).kernel == "13-persistent"
+
+
+@pytest.mark.parametrize("device", [NO_CLUSTERS, H100.without(131)])
+def test_a_long_sum_is_cut_on_a_gpu_that_runs_no_clusters(device):
+    assert plan(1, 8, 65536, device=device).config["SLICES"] > 1
 
 
 @pytest.mark.parametrize("addend_dtype", ["bfloat16", "float32"])

@@ -111,8 +111,9 @@ def _priced(
     (height, _, batch), blocks, k_major = x.shape, cluster_m * cluster_n, x.strides[1] == 1
     room = device.resident_clusters(blocks)
     columns = -(-w.shape[0] // (cluster_n * tile_n)) * batch * slices
-    # Its sums lie transposed, so it gathers any addend. What it scatters takes twice as long.
-    by_elements = (2 * facts.addend_bytes - facts.read_bytes) / facts.in_bytes + 2 * facts.unaligned
+    # Its sums lie transposed, so it gathers any addend. What it scatters takes twice as long,
+    # and both take three times as long amid a smooth activation.
+    moved = (2 * facts.addend_bytes - facts.read_bytes) / facts.in_bytes * (1 + 2 * facts.smooth)
 
     for step in (budget.UNIT, budget.LINE):
         rows, _, short, tall_tiles = _cut().make_cut(height, columns, room, cluster_m, step, most)
@@ -128,7 +129,7 @@ def _priced(
             facts, xs._replace(straddles=True) if inside else xs, ws, area, tile_k,
             _count_stages(lines, tile_n, tile_k, facts.in_bytes), rows * columns * blocks, waves,
             exposed=tile_n > 128 or facts.out_bytes == 4 or slices > 1,
-            by_elements=by_elements,
+            by_elements=moved + 2 * facts.unaligned,
             turned=bool(balance_n), cut=True, slices=slices,
         )  # fmt: skip
         settings = {"CLUSTER_M": cluster_m, "CLUSTER_N": cluster_n, "SLICES": slices}

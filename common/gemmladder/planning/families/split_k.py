@@ -50,7 +50,8 @@ def priced(
         m, n, a, b = n, m, b, a
     facts = cost.facts_of(problem, device)
     by_elements = facts.addend_bytes / a.itemsize + (facts.unaligned or transposed)
-    for_a_long_sum = [(2, -(-problem.fewest_slices // 2))] * (problem.fewest_slices > 1)
+    in_pairs = problem.fewest_slices > 1 and device.resident_clusters(2) > 0
+    for_a_long_sum = [(2, -(-problem.fewest_slices // 2))] * in_pairs
 
     for tile in candidates:
         tile_m, tile_n, tile_k = tile["TILE_M"], tile["TILE_N"], tile["TILE_K"]
