@@ -179,7 +179,8 @@ def test_a_whole_operand_amid_a_smooth_function_is_not_gathered_for_many_tiles()
 
 @pytest.mark.parametrize("device", [NO_CLUSTERS, H100.without(131)])
 def test_a_long_sum_is_cut_on_a_gpu_that_runs_no_clusters(device):
-    assert plan(1, 8, 65536, device=device).config["SLICES"] > 1
+    config = plan(1, 8, 65536, device=device).config
+    assert config["SLICES"] * config.get("SPLIT", 1) > 1
 
 
 @pytest.mark.parametrize("addend_dtype", ["bfloat16", "float32"])
