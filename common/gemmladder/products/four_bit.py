@@ -35,7 +35,6 @@ class Options(NamedTuple):
     kernel: Kernel = None
 
 
-_PACKING = "int n, int k, int group, bool mxfp4, ScalarType dtype"
 _RECORD: dict[str, Any] = {
     "options": lambda *spelled: Options(Packing(*spelled[:5]), *spelled[5:]),
     "spell": lambda options: (*options.packing, *options[1:]),
@@ -100,7 +99,7 @@ def _unpacked_by_torch(options: Options, tensors: Tensors, outs: Sequence[Tensor
 UNPACK = register(
     Product(
         name="unpack_4bit",
-        schema=f"(Tensor packed, {_PACKING}) -> Tensor",
+        schema=f"(Tensor packed, {packing.SCHEMA}) -> Tensor",
         operands={"a": 0},
         check=_check_unpack,
         describe=_describe_unpack,
@@ -273,7 +272,7 @@ def _backward(
 FOUR_BIT = register(
     Product(
         name="four_bit",
-        schema=f"(Tensor x, Tensor packed, Tensor? up, Tensor? bias, {_PACKING}, "
+        schema=f"(Tensor x, Tensor packed, Tensor? up, Tensor? bias, {packing.SCHEMA}, "
         "str? activation, bool batch_invariant) -> Tensor",
         operands={"a": 0, "b": 1, "up_weight": 2, "c": 3},
         check=_check,
@@ -323,7 +322,7 @@ def _transposed_backward(call: Call, grads: Tensors, packed: Tensor) -> Tensors:
 TRANSPOSED = register(
     Product(
         name="four_bit_backward",
-        schema=f"(Tensor grad, Tensor packed, Tensor? c, {_PACKING}) -> Tensor",
+        schema=f"(Tensor grad, Tensor packed, Tensor? c, {packing.SCHEMA}) -> Tensor",
         operands={"a": 1},
         check=_check_transposed,
         describe=lambda options, d, grad, packed, c: UNPACK.problem(

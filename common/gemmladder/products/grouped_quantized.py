@@ -22,10 +22,10 @@ from gemmladder.planning.families.four_bit import ROWS
 from gemmladder.planning.planner import Kernel
 from gemmladder.planning.problem import Problem
 from gemmladder.planning.quantization import BLOCK, Block
-from gemmladder.products import arguments, four_bit, grouped, launching, quantize, routing
+from gemmladder.products import arguments, four_bit, grouped, launching, packing, quantize, routing
 from gemmladder.products.arguments import Result
 from gemmladder.products.operators import register
-from gemmladder.products.packing import Packing, decode
+from gemmladder.products.packing import Packing
 from gemmladder.products.problems import matrix_of
 from gemmladder.products.record import Call, Gradient, Product, Substitute, Tensors
 from gemmladder.runtime import gpu
@@ -203,7 +203,7 @@ def _sums(
 
     def weights(chosen: Tensor | slice) -> Tensor:
         if isinstance(it := options.format, Packing):
-            values = decode(codes[chosen], it).to(narrow).to(a.dtype)
+            values = packing.decode(codes[chosen], it).to(narrow).to(a.dtype)
         else:
             assert scales is not None
             some = codes.view(torch.uint8)[chosen].view(codes.dtype)
@@ -280,7 +280,7 @@ _SCHEMA = (
 FOUR_BIT = register(
     Product(
         name="grouped_four_bit",
-        schema=_SCHEMA.format("int n, int k, int group, bool mxfp4, ScalarType dtype"),
+        schema=_SCHEMA.format(packing.SCHEMA),
         options=lambda *spelled: Options(Packing(*spelled[:5]), *spelled[5:]),
         spell=lambda options: (*options.format, *options[1:]),
         operands={"a": 0, "b": 1, "row_ends": 3},

@@ -48,6 +48,10 @@ class Packing(NamedTuple):
         return -(-self.n // ROWS), self.k_tiles * self.tile_words
 
 
+SCHEMA = "int n, int k, int group, bool mxfp4, ScalarType dtype"
+"""The fields of a `Packing`, as the arguments of an operator."""
+
+
 def pack(codes: Tensor, scales: Tensor, zeros: Tensor | None, packing: Packing) -> Tensor:
     """`codes` is (..., N, K), and the others are (..., N, groups) or (..., N, 1). No checks."""
     (n, k, group, _, dtype), k_tiles = packing, packing.k_tiles
