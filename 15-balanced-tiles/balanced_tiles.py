@@ -25,8 +25,8 @@ from cutlass.experimental import primitives
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
 from gemmladder.blocks import any_height
-from gemmladder.blocks.any_height import Output, Shared, Stages, Tile, allocate, issue_wgmmas
-from gemmladder.blocks.budget import LINE, LINE_BYTES, UNIT
+from gemmladder.blocks.any_height import Output, Share, Shared, Stages, Tile, issue_wgmmas
+from gemmladder.blocks.budget import HALF_BYTES, LINE, LINE_BYTES, UNIT
 from gemmladder.blocks.hopper import (
     Ring,
     add_slices,
@@ -72,6 +72,7 @@ TILE_N = 128  # the rows of W: one consumer warpgroup for every 64
 TILE_K = 64
 MAX_STAGES = 16
 BALANCE_N = False  # whether X is B and not A, so that TILE_M and CLUSTER_M run along N
+PANEL = 64  # the rows of X that one copy moves, unless X is K-major
 DEFER_STORES = True  # applies where a 16-bit result fits in registers beside the accumulator
 DEPENDENT_LAUNCH = True
 CLUSTER_M = 1  # blocks above one another, which share their tile of W
@@ -79,7 +80,7 @@ CLUSTER_N = 2  # blocks side by side, which share their tile of X
 SLICES = 1  # parts of K, each with tiles of its own, for a result too small to fill one wave
 HEIGHT_STEP = 1  # heights are multiples of this many units of 16 rows
 EXTRA_WAVES = 0  # beyond the fewest that the tallest tiles need
-PREFETCH = 3  # L2 is filled a ring and this many k-tiles ahead of the loads; 0 turns that off
+PREFETCH = 0  # k-tiles of B that a block brings into L2 while the previous kernel ends
 BAND = 8  # about this many tiles make a band of the scheduler
 SMS = 132  # the library passes the GPU's own count
 
@@ -93,6 +94,7 @@ PRODUCER_REGISTERS, CONSUMER_REGISTERS = (40, 232) if TILE_N <= 128 else (32, 16
 
 any_height.require_tile(TILE, MAX_STAGES)
 require(TILE_M // 2 + 64 <= CONSUMER_REGISTERS, "three warpgroups have room for a TILE_M of 192")
+require(PANEL in (32, 64), "PANEL must be 32 or 64: the width of a swizzle")
 require({CLUSTER_M, CLUSTER_N} <= {1, 2, 4, 8}, "CLUSTER_M and CLUSTER_N must be 1, 2, 4 or 8")
 require(min(8, SMS) >= CLUSTER_M * CLUSTER_N, "a cluster has at most 8 blocks, and at most SMS")
 require(1 <= HEIGHT_STEP <= TILE_M // UNIT, "HEIGHT_STEP must be 1 or more, and fit the tile")
@@ -126,38 +128,47 @@ def my_tile(work: Work, position: Int32, output: Output) -> Tile:
 
 
 @cute.jit
+def load_tiles(
+    descriptor: TensorMap, box: Box, share: Share, is_x: cutlass.Constexpr[bool],
+    output: Output, shared: Shared, work: Work,
+) -> None:  # fmt: skip
+    """A small k-tile is multiplied in 256 cycles, so the inner loop does as little as it can."""
+    first, stride = cute.arch.block_idx()[2], cute.arch.grid_dim()[2]
+    ring, k_step = producer_start(), work.slices * TILE_K  # the slices take the k-tiles in turn
+
+    for position in range(first, work.schedule.positions, stride):
+        tile = my_tile(work, position, output)
+        row, batch = (tile.first_w, tile.first_x)[is_x], tile.batch // work.slices
+        k = (tile.batch - batch * work.slices) * TILE_K
+        if position == first:  # as in lesson 14, L2 fills with B while the previous kernel ends
+            for step in cutlass.range(work.prefetch * (is_x == BALANCE_N), unroll=1):
+                layers = any_height.layers_of(shared, work.stages, ring.stage, is_x * W_BYTES)
+                load_share(descriptor, box, share, (row, k + step * k_step, batch), layers)
+            wait_for_previous_kernel(DEPENDENT_LAUNCH)
+
+        for _ in cutlass.range(work.k_tiles, unroll=1):
+            full = shared.full + ring.stage
+            layers = any_height.layers_of(shared, work.stages, ring.stage, is_x * W_BYTES)
+            cute.arch.mbarrier_wait(shared.empty + ring.stage, ring.phase)
+            # These bytes include what the other blocks send.
+            cute.arch.mbarrier_arrive_and_expect_tx(full, box.tile_rows * TILE_K * HALF_BYTES)
+            load_share(descriptor, box, share, (row, k, batch), layers, full)
+            k, ring = k + k_step, advance(ring, work.stages.number)
+    drain(shared.empty, ring, work.stages.number)
+
+
+@cute.jit
 def produce(
     descriptor: TensorMap, box: Box, is_x: cutlass.Constexpr[bool],
     output: Output, shared: Shared, work: Work,
 ) -> None:  # fmt: skip
-    """Keep one operand's part of every stage loading. One warp runs this for W, and one for X."""
-    first, stride = cute.arch.block_idx()[2], cute.arch.grid_dim()[2]
+    """Keep one operand's part of every stage loading. One thread runs this for W, and one for X."""
     readers = (work.schedule.rows, work.schedule.columns)[is_x]  # the clusters that load a tile
-    share, ring, stages = any_height.my_share(is_x, readers), producer_start(), work.stages.number
-    # The first reader of a k-tile would wait for memory, and the others with it. So they take
-    # turns to bring it into L2 beforehand, once their rings are full.
-    turns, ahead, k_step = 2 + 2 * (readers >= 4), stages + work.prefetch, work.slices * TILE_K
-    prefetch_end = (work.k_tiles - ahead) * (readers > 1) * (work.prefetch > 0)
-
-    for position in range(first, work.schedule.positions, stride):
-        tile, reader = my_tile(work, position, output), tile_at(work.schedule, position)[is_x]
-        row, batch = (tile.first_w, tile.first_x)[is_x], tile.batch // work.slices
-        k = (tile.batch - batch * work.slices) * TILE_K  # the slices take the k-tiles in turn
-        for step in cutlass.range(work.k_tiles, unroll=1):
-            full = shared.full + ring.stage
-            layers = any_height.layers_of(shared, work.stages, ring.stage, is_x * W_BYTES)
-            my_turn = (step + reader) & (turns - 1) == 0
-            if (position == first) & (step == 0):  # as late as can be, as in lesson 13
-                wait_for_barriers()
-                wait_for_previous_kernel(DEPENDENT_LAUNCH)
-            cute.arch.mbarrier_wait(shared.empty + ring.stage, ring.phase)
-            with cute.arch.elect_one():  # these bytes include what the other blocks send
-                cute.arch.mbarrier_arrive_and_expect_tx(full, TILE_K // LINE * box.tile_bytes)
-                load_share(descriptor, box, share, (row, k, batch), layers, full)
-                if my_turn & (step >= stages - 1) & (step < prefetch_end):
-                    load_share(descriptor, box, share, (row, k + ahead * k_step, batch), layers)
-            k, ring = k + k_step, advance(ring, stages)
-    drain(shared.empty, ring, stages)
+    share = any_height.my_share(is_x, readers)
+    if share.blocks == 1:  # plain loads and multicasts get a loop each, which need not choose
+        load_tiles(descriptor, box, share._replace(blocks=1), is_x, output, shared, work)
+    else:
+        load_tiles(descriptor, box, share, is_x, output, shared, work)
 
 
 @cute.jit
@@ -178,7 +189,7 @@ def multiply(
     else:
         for step in cutlass.range(begin, end, unroll=1):
             cute.arch.mbarrier_wait(shared.full + ring.stage, ring.phase)
-            issue_wgmmas(wgmma, acc, shared, work.stages, ring.stage, step > 0, heights[0])
+            issue_wgmmas(wgmma, acc, shared, work.stages, ring.stage, step > 0, heights[0], PANEL)
             warpgroup.wait_group(1)  # this k-tile keeps running; the one before it is done
             if step > 0:
                 release(shared.empty, ring.previous)
@@ -225,7 +236,7 @@ def kernel(
     w: cutlass.GridConstant[TensorMap], x: cutlass.GridConstant[TensorMap], w_box: Box, x_box: Box,
     output: Output, wgmma: cute.TiledMma, work: Work,
 ) -> None:  # fmt: skip
-    warp_idx, shared = cute.arch.warp_idx(), allocate(TILE, MAX_STAGES)
+    warp_idx, shared = cute.arch.warp_idx(), any_height.allocate(TILE, MAX_STAGES)
     if warp_idx == 0:
         primitives.prefetch_tensormap(w.get_ptr())
         primitives.prefetch_tensormap(x.get_ptr())
@@ -236,12 +247,12 @@ def kernel(
 
     if warp_idx >= MMA_WARPS:
         cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
-        if warp_idx == MMA_WARPS:
-            produce(w, w_box, False, output, shared, work)
-        elif warp_idx == MMA_WARPS + 1:
-            produce(x, x_box, True, output, shared, work)
-        else:
-            wait_for_barriers()
+        wait_for_barriers()
+        with cute.arch.elect_one():
+            if warp_idx == MMA_WARPS:
+                produce(w, w_box, False, output, shared, work)
+            elif warp_idx == MMA_WARPS + 1:
+                produce(x, x_box, True, output, shared, work)
     else:
         cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
         wait_for_barriers()
@@ -266,9 +277,9 @@ def launch(
     cut = make_cut(height, columns * batches, workers, cluster_m, step, TILE_M, extra_waves)
     bands = cutlass.max((cut.clusters * cluster_m + band // 2) // band, 1)
     schedule = make_schedule((cut.clusters, columns, batches), cute.ceil_div(cut.clusters, bands))
-    w, w_box = describe(mW, TILE_N, cluster_m)
-    x, x_box = describe(mX, cut.tallest, cluster_n)  # a short tile loads a few spare rows
-    stages = any_height.divide_into_stages(TILE, MAX_STAGES, W_BYTES + x_box.tile_bytes)
+    w, w_box = describe(mW, TILE_N, cluster_m, LINE)
+    x, x_box = describe(mX, cut.tallest, cluster_n, PANEL)  # a short tile loads a few spare rows
+    stages = any_height.divide_into_stages(TILE, MAX_STAGES, TILE_N + x_box.tile_rows)
     k_tiles = cute.ceil_div(mW.shape[1], TILE_K * slices)
     work = Work(schedule, cut, slices, k_tiles, stages, prefetch)
     wgmma = make_wgmma(mW, mX, TILE_M, warpgroups=TILE_N // 64)

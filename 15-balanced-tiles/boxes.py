@@ -1,40 +1,37 @@
 """Loading a tile whose height is known only at run time.
 
-In shared memory, 64 of K make a list of 128-byte lines. A K-major tile has one line for each row.
-Any other comes in panels of 64 rows, with one line for each k. The blocks that need the same tile
-each load an equal run of its lines, or of each panel's, and multicast it to the rest. A run may
-start on any line, since the swizzle goes by the address in shared memory, not by the row in a box.
+In shared memory, 64 of K make a list of lines. A K-major tile has a line of 128 bytes for each row.
+Any other comes in panels of 64 or 32 rows, with a line for each k. The blocks that need the same
+tile each load an equal run of its lines, or of each panel's, and multicast it to the rest. A run
+may start on any line, since the swizzle goes by the address in shared memory, not the row in a box.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import cutlass
 from cutlass import Int32, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
 from gemmladder.blocks.any_height import Share, copy_box, make_descriptor
-from gemmladder.blocks.budget import LINE, LINE_BYTES, count_lines
+from gemmladder.blocks.budget import HALF_BYTES, LINE, LINE_BYTES
 from gemmladder.epilogue import is_row_major
 
 
-class Box(NamedTuple):
+@dataclass(frozen=True)
+class Box:
     """What one copy moves."""
 
     lines: Int32
-    panels: Int32  # a copy for each; None for a K-major tile
-    tile_bytes: Int32  # all the copies of all the blocks, for 64 of K
+    panel: cutlass.Constexpr[int | None]  # the rows in a line; None for a K-major tile
+    tile_rows: Int32  # in all the copies of all the blocks
 
 
-def describe(mX: cute.Tensor, rows: Int32, blocks: Int32) -> tuple[TensorMap, Box]:
+def describe(mX: cute.Tensor, rows: Int32, blocks: Int32, panel: int) -> tuple[TensorMap, Box]:
     """The descriptor with which `blocks` blocks load a tile of `rows` together."""
-    k_major = is_row_major(mX)
-    lines = Int32(count_lines(rows, k_major))
-    box = Box(
-        (lines if k_major else LINE) // blocks,
-        None if k_major else lines // LINE,
-        lines * LINE_BYTES,
-    )
-    return make_descriptor(mX, box.lines), box
+    if is_row_major(mX):
+        return make_descriptor(mX, rows // blocks), Box(rows // blocks, None, rows)
+    box = Box(LINE // blocks, panel, (rows + panel - 1) // panel * panel)
+    return make_descriptor(mX, box.lines, HALF_BYTES * panel), box
 
 
 @cute.jit
@@ -46,12 +43,13 @@ def load_share(
 
     Each 64 of K go to one of `layers`. With no barrier they go no further than L2.
     """
-    (row, first_k, batch), line = corner, share.rank * box.lines
-    for i in cutlass.range_constexpr(len(layers)):
-        k, target = first_k + i * LINE, layers[i] + line * LINE_BYTES
-        if cutlass.const_expr(box.panels is None):
-            copy_box(descriptor, share, [k, row + line, batch], target, full)
-        else:
-            for first in cutlass.range(0, box.panels * LINE, LINE, unroll=1):
-                panel = target + first * LINE_BYTES
-                copy_box(descriptor, share, [row + first, k + line, batch], panel, full)
+    (row, k, batch), line = corner, share.rank * box.lines
+    if cutlass.const_expr(box.panel is None):
+        for i in cutlass.range_constexpr(len(layers)):
+            target = layers[i] + line * LINE_BYTES
+            copy_box(descriptor, share, [k + i * LINE, row + line, batch], target, full)
+    else:
+        for first in cutlass.range(0, box.tile_rows, box.panel, unroll=1):
+            for i in cutlass.range_constexpr(len(layers)):
+                target = layers[i] + first * LINE_BYTES + line * box.panel * HALF_BYTES
+                copy_box(descriptor, share, [row + first, k + i * LINE + line, batch], target, full)

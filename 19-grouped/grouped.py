@@ -115,7 +115,7 @@ def divide_shared_memory(groups: Groups) -> Stages:
     rows = groups.rows if ALONG_K else job_queue.largest_group(groups)
     box = LINE if ALONG_K else BOX
     lines = round_up(cutlass.min(rows, groups.tiling.most), box)
-    return any_height.divide_into_stages(TILE, MAX_STAGES, (TILE_N + lines) * LINE_BYTES)
+    return any_height.divide_into_stages(TILE, MAX_STAGES, TILE_N + lines)
 
 
 def my_tile(job: Job, output: Results) -> Tile:

@@ -46,6 +46,10 @@ class Job(NamedTuple):
         """Or else these are rows that were left over, whose result is zeros."""
         return self.first_k >= 0
 
+    def k_tiles(self, tile_k: int) -> Int32:
+        """For a kernel that writes those zeros without a main loop."""
+        return cute.ceil_div(self.depth, tile_k) * Int32(self.has_group)
+
 
 class Groups(NamedTuple):
     """What the whole grid has to do."""

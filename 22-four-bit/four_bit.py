@@ -262,6 +262,12 @@ def kernel(
             cluster.send_sums(acc, shared, owner, split)
 
 
+def make_wgmma(dtype: type[cutlass.Numeric], height: int) -> cute.TiledMma:
+    """With the weight in registers."""
+    sources = warpgroup.OperandSource.RMEM, OperandMajorMode.K, OperandMajorMode.K
+    return cute.make_tiled_mma(warpgroup.MmaF16BF16Op(dtype, Float32, (ROWS, height, 16), *sources))
+
+
 @cute.jit
 def launch(
     mA: cute.Tensor, mB: cute.Tensor, mC: cute.Tensor | None, mD: cute.Tensor,
@@ -269,10 +275,8 @@ def launch(
 ) -> None:  # fmt: skip
     weights = (mB,) if cutlass.const_expr(mUpWeight is None) else (mB, mUpWeight)
     x = make_tma(cpasync.CopyBulkTensorTileG2SOp(), mA, (TILE_M, TILE_K, STAGES))
-    sources = warpgroup.OperandSource.RMEM, OperandMajorMode.K, OperandMajorMode.K
-    op = warpgroup.MmaF16BF16Op(mA.element_type, Float32, (ROWS, TILE_M, 16), *sources)
-    tiles = count_tiles(mD)
-    kernel(x, weights, mC, mD, cute.make_tiled_mma(op), epilogue, tiles, split).launch(
+    wgmma, tiles = make_wgmma(mA.element_type, TILE_M), count_tiles(mD)
+    kernel(x, weights, mC, mD, wgmma, epilogue, tiles, split).launch(
         grid=[cute.size(tiles) * split],
         block=[THREADS],
         min_blocks_per_mp=int(TALL),  # which setmaxnreg needs

@@ -25,11 +25,7 @@ from gemmladder.planning.family import Choice
 from gemmladder.progress import track
 
 SWEEPS = sorted(tooling.RESULTS.glob("planner_sweep*.json"))
-SEEDS = (
-    1,
-    2,
-    3,
-)  # those of the committed sweeps, which the published shapes must not be drawn with
+SEEDS = 1, 2, 4  # of the committed sweeps. Published shapes must not be drawn with these
 
 # One turn of the draw. The kinds on which the planner loses most come up most often.
 KINDS = (
@@ -38,9 +34,9 @@ KINDS = (
 )  # fmt: skip
 # A first race for all, and a second for the best. Only a long burst shows what power costs.
 SHORT = timing.Method(2, 0.3, shuffled=True), timing.Method(3, 0.6, shuffled=True)
-LONG = timing.Method(2, 2.0, shuffled=True), timing.Method(4, 6.0, shuffled=True)
-LONG_FLOPS, MOST_FLOPS = 2.5e10, 6e11
-FINALISTS, HOPELESS, SHAPES_PER_SECOND = 5, 1.6, 5
+LONG = timing.Method(2, 1.0, shuffled=True), timing.Method(4, 5.0, shuffled=True)
+LONG_FLOPS, MOST_FLOPS = 8e9, 6e11
+FINALISTS, HOPELESS, SHAPES_PER_SECOND = 5, 1.4, 5
 _IMPLIED = ("CLUSTER_LAUNCH", "PREFETCH", "SMS")  # by a choice's other constants
 
 

@@ -63,6 +63,12 @@ def test_the_cut_is_the_one_in_the_docstring():
     assert [rows_of(cut, tile)[1] for tile in range(cut.clusters)] == [144, 144, 144, 128]
 
 
+def has_panels(source, recipe):
+    """Whether X is not K-major."""
+    a, b = recipe.template.layout
+    return b == "r" if source.constants["BALANCE_N"] else a == "c"
+
+
 def verify(source, recipe, height, width, k):
     """Against float64, and bit for bit against lesson 13 unless K is sliced."""
     m, n = (width, height) if source.constants["BALANCE_N"] else (height, width)
@@ -74,8 +80,15 @@ def verify(source, recipe, height, width, k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", sweep.PLANNER_RECIPES, ids=str)
-@pytest.mark.parametrize("source", KERNELS, ids=options.label)
+@pytest.mark.parametrize(
+    ("source", "recipe"),
+    [
+        pytest.param(source, recipe, id=f"{options.label(source)}-{recipe}")
+        for source in KERNELS
+        for recipe in sweep.PLANNER_RECIPES
+        if source.constants["PANEL"] == 64 or has_panels(source, recipe)
+    ],
+)
 def test_every_height_and_every_cluster(source, recipe):
     sweep.skip_unless_runnable(source)
     alone = source.with_constants({"CLUSTER_N": 1, "SMS": 1})  # so that a tile is as tall as can be
@@ -83,7 +96,7 @@ def test_every_height_and_every_cluster(source, recipe):
         verify(alone, recipe, height - 8, 328, 1096)
     for i, (m, n) in enumerate(CLUSTERS):
         settings = {"CLUSTER_M": m, "CLUSTER_N": n, "SMS": 2 * m * n, "EXTRA_WAVES": i % 2}
-        clustered = source.with_constants(settings | {"HEIGHT_STEP": 1 if i % 3 else 4})
+        clustered = source.with_constants(settings | {"HEIGHT_STEP": 4 >> i % 3, "PREFETCH": i})
         verify(clustered, recipe, 8 * (37 * m + i), 136 * n + 8, 64 * i + 8)
         verify(clustered, recipe, 24, 72, 1096)  # most of its blocks lie past an edge
 

@@ -76,14 +76,17 @@ def test_a_narrow_result_is_not_transposed_to_be_stored_by_single_elements():
     assert chosen.config["TENSOR_CORES"] and not chosen.swapped
 
 
-@pytest.mark.parametrize("sizes", [(1024, 1024, 8192), (768, 1536, 12288), (1280, 768, 16384)])
-def test_a_small_weights_gradient_takes_no_short_tiles_of_many_panels(sizes):
-    chosen = plan(*sizes, layout="cr")
-    assert (
-        chosen.kernel != balanced.LESSON
-        or chosen.config["SLICES"] > 1
-        or chosen.config["TILE_K"] > 64
-    )
+def test_half_panels_are_for_heights_that_whole_ones_would_round_up():
+    def panels(layout):
+        problem = plain(Case(1600, 1600, 4096, layout=layout), "meta").problem
+        return {it.tile.get("PANEL") for it in planner.candidates(problem, H100)}
+
+    assert plan(1600, 1600, 4096, layout="cr").config["PANEL"] == 32
+    assert (panels("cr"), panels("rc")) == ({None, 32}, {None})
+
+
+def test_only_a_product_that_waits_for_its_weight_prefetches_it():
+    assert [plan(m, 4096, 4096).config["PREFETCH"] > 0 for m in (160, 400)] == [True, False]
 
 
 def test_a_long_k_with_one_tile_takes_a_declared_workspace():
@@ -129,7 +132,10 @@ def test_every_m_at_one_n_and_k_needs_few_kernels(n, k):
 
 
 HOPPER_TILES = [
-    Choice(it.LESSON, tile, {}) for it in (persistent, split_k, balanced) for tile in it.TILES
+    Choice(it.LESSON, tile, {})
+    for it in (persistent, split_k, balanced)
+    for tile in it.TILES
+    if "PANEL" not in tile  # which changes nothing in this layout
 ]
 EPILOGUES = {
     "plain": {},
@@ -161,6 +167,12 @@ def test_every_candidate_tile_compiles_with_no_spills(choice, epilogue):
     if is_tight:
         allowed = 32  # three warpgroups have few registers, and still win where they save a wave
     assert used.spill_bytes <= allowed and "HGMMA" in used.instructions
+
+
+def test_half_panels_compile_with_no_spills():
+    source = Choice(balanced.LESSON, {"TILE_M": 192, "TILE_N": 192, "PANEL": 32}, {}).source
+    used = resources.measure(resources.variant_for(source, Case(4096, 4096, 4096, layout="cr")))
+    assert used.spill_bytes == 0 and "HGMMA" in used.instructions
 
 
 def test_ping_pong_hides_a_smooth_epilogue_unless_there_is_no_next_tile():

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
-from cutlass.cute.nvgpu import cpasync, warpgroup
+from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.experimental import primitives
 from cutlass.experimental.cuda import tensor_map
 from cutlass.experimental.cuda.tensor_map import TensorMap
@@ -53,7 +53,7 @@ class Stages(NamedTuple):
     """That division."""
 
     number: Int32
-    layer_bytes: Int32
+    layer_kb: Int32  # the compiler then sees that a layer's address ends in zeros, and adds less
 
 
 def require_tile(tile: tuple[int, int, int], max_stages: int) -> None:
@@ -75,10 +75,10 @@ def allocate(tile: tuple[int, int, int], max_stages: int) -> Shared:
     return Shared(tile, buffer, buffer + budget.balanced_room(tile[1]), full, full + max_stages)
 
 
-def divide_into_stages(tile: tuple[int, int, int], max_stages: int, layer_bytes: Int32) -> Stages:
-    """Short tiles leave room for more."""
-    fitting = budget.balanced_room(tile[1]) // (tile[2] // LINE * layer_bytes)
-    return Stages(cutlass.min(fitting, max_stages), layer_bytes)
+def divide_into_stages(tile: tuple[int, int, int], max_stages: int, rows: Int32) -> Stages:
+    """For so many rows of W and X together. Short tiles leave room for more."""
+    fitting = budget.balanced_room(tile[1]) // (rows * tile[2] * budget.HALF_BYTES)
+    return Stages(cutlass.min(fitting, max_stages), rows * LINE_BYTES // 1024)
 
 
 def layers_of(
@@ -86,7 +86,7 @@ def layers_of(
 ) -> tuple[cute.Pointer, ...]:
     """The address of `offset` in each layer of a stage."""
     layers = shared.tile[2] // LINE
-    starts = ((stage * layers + layer) * stages.layer_bytes for layer in range(layers))
+    starts = ((stage * layers + layer) * stages.layer_kb * 1024 for layer in range(layers))
     return tuple(shared.buffer + cute.assume(start, divby=1024) + offset for start in starts)
 
 
@@ -114,8 +114,8 @@ def my_share(of_x: bool, readers: Int32) -> Share:
     return Share(rank_m, cluster_m, mask, cache_policy(readers))
 
 
-def make_descriptor(mX: cute.Tensor, lines: Int32) -> TensorMap:
-    """For copies of this many 128-byte lines."""
+def make_descriptor(mX: cute.Tensor, lines: Int32, line_bytes: int = LINE_BYTES) -> TensorMap:
+    """For copies of this many lines, each as wide as the swizzle."""
     order = [1, 0, 2] if is_row_major(mX) else [0, 1, 2]  # TMA takes the contiguous mode first
     vector = 128 // mX.element_type.width  # and counts strides in units of 16 bytes
     return tensor_map.create_tensor_map_tiled(
@@ -123,8 +123,8 @@ def make_descriptor(mX: cute.Tensor, lines: Int32) -> TensorMap:
         mX.element_type,
         global_dims=[mX.shape[mode] for mode in order],
         global_strides=[mX.stride[mode] // vector for mode in order[1:]],
-        box_dims=[LINE_BYTES // 16 * vector, lines, 1],
-        swizzle=tensor_map.TensorMapSwizzle.s128b,
+        box_dims=[line_bytes // 16 * vector, lines, 1],
+        swizzle=tensor_map.TensorMapSwizzle[f"s{line_bytes}b"],
         l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
     )
 
@@ -151,11 +151,12 @@ def copy_box(
 
 def issue_wgmmas(
     wgmma: cute.TiledMma, registers: cute.Tensor, shared: Shared, stages: Stages, stage: Int32,
-    accumulate: cutlass.Boolean, height: int, depth: int = LINE,
+    accumulate: cutlass.Boolean, height: int, panel: int = LINE, depth: int = LINE,
 ) -> None:  # fmt: skip
     """One k-tile of `height` rows, and `depth` of each layer's K, as one group.
 
-    A descriptor says where X's rows lie, and the instruction how many there are.
+    A descriptor says where X's rows lie, and the instruction how many there are. An X that is not
+    K-major lies in panels of `panel` rows.
     """
     warpgroup.fence()  # WGMMA must not overtake the epilogue's reads of its accumulator
     op, (tile_m, tile_n, _), warp_idx = wgmma.op, shared.tile, cute.arch.warp_idx()
@@ -164,12 +165,14 @@ def issue_wgmmas(
     mma.set(warpgroup.Field.ACCUMULATE, accumulate)
     acc = cute.make_tensor(registers.iterator, cute.make_layout(((2, 2, height // 8), 1, 1)))
 
-    def view(start: cute.Pointer, rows: int, mode: cute.nvgpu.OperandMajorMode) -> cute.Tensor:
+    def view(start: cute.Pointer, rows: int, mode: OperandMajorMode, panel: int) -> cute.Tensor:
         major = LayoutEnum.ROW_MAJOR if mode == mode.K else LayoutEnum.COL_MAJOR
-        return swizzled_view(start, op.a_dtype, make_smem_layout(op.a_dtype, major, (rows, LINE)))
+        one = make_smem_layout(op.a_dtype, major, (panel, LINE))
+        return swizzled_view(start, op.a_dtype, cute.tile_to_shape(one, (rows, LINE), (0, 1)))
 
     for w in layers_of(shared, stages, stage, 0):
-        sW, sX = view(w, tile_n, majors[0]), view(w + tile_n * LINE_BYTES, tile_m, majors[1])
+        sW = view(w, tile_n, majors[0], LINE)
+        sX = view(w + tile_n * LINE_BYTES, tile_m, majors[1], panel)
         tCrW, tCrX = make_fragments(wgmma, sW, sX, warp_idx)  # (MMA, 1, MMA_K)
         for k_block in range(depth // WGMMA_K):
             cute.gemm(mma, acc, tCrW[None, None, k_block], tCrX[None, None, k_block], acc)
@@ -200,7 +203,7 @@ def issue_shallow_wgmmas(
         else:
             issue_shallow_wgmmas(k_tile, height, heights, depth, depths[:-1])
     else:
-        issue_wgmmas(*k_tile, heights[0], depths[0])  # type: ignore[call-arg]
+        issue_wgmmas(*k_tile, heights[0], LINE, depths[0])  # type: ignore[call-arg]
 
 
 # 4. The epilogue. A tile may end after any unit of 16 rows of X, so a TMA store moves one unit,

@@ -42,11 +42,6 @@ def persistent_buffers(
     return Buffers(stages, piece_n, (room - stages * stage) // d_slot)
 
 
-def count_lines(rows: int, k_major: bool) -> int:
-    """The lines that 64 of K take in lesson 15. A tile that is not K-major is whole panels."""
-    return rows if k_major else (rows + LINE - 1) // LINE * LINE
-
-
 def balanced_room(tile_n: int) -> int:
     """The bytes that lesson 15 has for its stages: each warpgroup keeps two slots."""
     return BLOCK_BYTES - tile_n // 64 * 2 * SLOT_BYTES

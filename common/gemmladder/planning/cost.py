@@ -32,7 +32,7 @@ class Terms(NamedTuple):
     arithmetic: float  # the elements of a smooth activation that none hides
     # Loads
     steps: float  # k-tiles
-    panels: float  # a tile that is not K-major takes a copy for each
+    stored_mb: float  # results leave by the path on which loads arrive
     ring_laps: float  # each pass over the stages takes at least one trip to L2
     cut_tiles: float  # those whose height is worked out at run time
     l2_mb: float  # for the mean SM, as are the next two
@@ -42,6 +42,7 @@ class Terms(NamedTuple):
     memory_us: float  # every byte once
     shallow_us: float  # the same, over a persistent grid's stages: few keep few loads in flight
     reread_mb: float  # each operand, by the logarithm of the clusters that read a row of it
+    fetched_mb: float  # what it asks for itself, and does not get by another's multicast
     absent_mb: float  # TMA is slow to fill what lies past an edge, and the other loads wait
     # On top of the slowest of those
     launch: float
@@ -52,18 +53,17 @@ class Terms(NamedTuple):
     blocks: float  # in a grid that is not persistent
     peers: float  # the other blocks that share a tile's K
     exchanged_mb: float  # the partial sums that they send
-    second_kernel: float  # 1 with a workspace
-    crowding: float  # the same, times the share of the SMs on which that kernel cannot start early
+    crowding: float  # with a workspace, the share of SMs on which its kernel cannot start early
+    doubled_macs: float  # after that kernel, blocks that fit two to an SM land unevenly
     workspace_mb: float
-    sliced_us: float  # the memory's time for each further slice, since slices interleave along K
 
 
 RATES = Terms(
-    macs=0.333, exposed_mb=27.2, arithmetic=96.7, steps=0.0741, panels=0.00969, ring_laps=0.335,
-    cut_tiles=0.899, l2_mb=5.59, multicast_mb=2.67, straddling_mb=6.04, memory_us=0.822,
-    shallow_us=0.247, reread_mb=0.133, absent_mb=12, launch=0.829, stage_mb=14.9, uneven_us=0.0804,
-    by_elements=95.4, turned=20.5, blocks=0.43, peers=0.125, exchanged_mb=42.2, second_kernel=0.402,
-    crowding=3.33, workspace_mb=0.168, sliced_us=0.00309,
+    macs=0.349, exposed_mb=29.8, arithmetic=78.6, steps=0.0455, stored_mb=20.1, ring_laps=0.395,
+    cut_tiles=1.07, l2_mb=4.31, multicast_mb=3.98, straddling_mb=6.16, memory_us=0.768,
+    shallow_us=0.318, reread_mb=0.106, fetched_mb=2.17, absent_mb=7.28, launch=1, stage_mb=7.95,
+    uneven_us=0.0663, by_elements=142, turned=18.3, blocks=0.431, peers=0.168, exchanged_mb=36,
+    crowding=2.71, doubled_macs=0.122, workspace_mb=0.387,
 )  # fmt: skip
 """The microseconds that one unit of each takes, in any of lessons 13 to 18."""
 
@@ -135,7 +135,6 @@ class Side(NamedTuple):
     extent: int  # the rows of the whole operand
     absent: int  # the rows that TMA fills with zeros, or takes as long over
     straddles: bool
-    panels: float
 
 
 def side(x: Matrix, rows: int, sharers: int = 1, box: int | None = None) -> Side:
@@ -146,7 +145,7 @@ def side(x: Matrix, rows: int, sharers: int = 1, box: int | None = None) -> Side
         absent += -(-rows // (box or line)) * line - rows
     pitch = down + across - 1  # as one of them is 1. Any that is not whole vectors is repacked.
     straddles = pitch > line and pitch % line != 0 and pitch % x.vector == 0
-    return Side(rows, sharers, extent, absent, straddles, rows / line * (across != 1))
+    return Side(rows, sharers, extent, absent, straddles)
 
 
 def count(
@@ -176,30 +175,30 @@ def count(
         reread += x.extent * log(max(-(-other.extent // (other.rows * x.sharers)), 1))
     mean, busiest, results = row_mb * tiles / sms, row_mb * waves, 1e-6 * area / split
     tile_mb = results * (_SUM_BYTES if slices > 1 else out_bytes + addend_bytes)
-    sliced, rounds = slices > 1, -(-waves // (occupancy or 1))
+    macs, sliced, rounds = busiest * area / in_bytes, slices > 1, -(-waves // (occupancy or 1))
     # In the order of `Terms`. Keywords would double the time of this, the planner's inner loop.
     return (
-        busiest * area / in_bytes, (waves - 1) * tile_mb * exposed,
+        macs, (waves - 1) * tile_mb * exposed,
         results * smooth * (1 + (hidden > 0) + (waves - 1) * (1 - hidden)),
 
-        waves * steps, waves * steps * (a.panels + b.panels), rounds * steps / (stages - 1),
+        waves * steps, waves * tile_mb, rounds * steps / (stages - 1),
         waves * cut, mean * fetched, mean * multicast, mean * straddling,
 
         memory_us, 0 if occupancy else memory_us / (stages - 1),
-        1e-6 * in_bytes * k * batch * reread, busiest * absent,
+        1e-6 * in_bytes * k * batch * reread, busiest * fetched, busiest * absent,
 
         1, 1e-6 * in_bytes * tile_k * (a.rows + b.rows), memory_us * (waves * sms / tiles - 1),
         waves * results * by_elements, waves * results * turned, waves * (occupancy > 0),
         split - 1, waves * _SUM_BYTES * results * (split - 1),
-        sliced, sliced * min(tiles / sms, 1), sliced * 1e-6 * _SUM_BYTES * elements * slices,
-        memory_us * (slices - 1),
+        sliced * min(tiles / sms, 1), sliced * (occupancy > 1) * macs,
+        sliced * 1e-6 * _SUM_BYTES * elements * slices,
     )  # fmt: skip
 
 
 def microseconds(amounts: Amounts, rates: Terms = RATES) -> float:
     """Plain arithmetic, so that the fit can run it on tensors."""
     us = tuple(map(mul, amounts, rates))
-    cores, loads, memory = sum(us[:3]), sum(us[3:10]), sum(us[10:14])
+    cores, loads, memory = sum(us[:3]), sum(us[3:10]), sum(us[10:15])
     # Limits that come close to each other overlap badly, so "slowest" is a 4-norm.
     slowest: float = (cores**4 + loads**4 + memory**4) ** 0.25
-    return slowest + sum(us[14:])
+    return slowest + sum(us[15:])

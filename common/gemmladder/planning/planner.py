@@ -8,6 +8,7 @@ from gemmladder.catalog import Source
 from gemmladder.errors import ArgumentError, DeviceError
 from gemmladder.planning import families, slicing
 from gemmladder.planning.device import Device
+from gemmladder.planning.families import balanced
 from gemmladder.planning.family import Choice
 from gemmladder.planning.placement import COUNTER, place, workspace
 from gemmladder.planning.plan import Plan
@@ -62,7 +63,7 @@ def variations(choice: Choice) -> list[Choice]:
     if "BAND" in source.lesson.run_time:
         changes += [{"BAND": usual["BAND"] // 2}, {"BAND": usual["BAND"] * 2}]
     if "PREFETCH" in source.lesson.run_time:
-        changes += [{"PREFETCH": usual["PREFETCH"] * ("PREFETCH" in choice.settings)}]
+        changes += [{"PREFETCH": 0 if "PREFETCH" in choice.settings else balanced.PREFETCH}]
     return [choice._replace(settings={**choice.settings, **it}) for it in changes]
 
 

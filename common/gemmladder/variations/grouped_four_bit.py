@@ -10,7 +10,7 @@ from typing import NamedTuple
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass.cute.nvgpu import warpgroup
 from cutlass.experimental import primitives
 from cutlass.experimental.cuda.tensor_map import TensorMap
 from cutlass.tensor_utils import LayoutEnum
@@ -90,10 +90,6 @@ def width_of(epilogue: Epilogue) -> int:
     return TILE_N if epilogue.activation else STRIPS * TILE_N
 
 
-def count_k_tiles(job: Job) -> Int32:
-    return cute.ceil_div(job.depth, TILE_K) * Int32(job.has_group)
-
-
 def find_strips(mW: cute.Tensor, job: Job, epilogue: Epilogue) -> list[tuple[int, int, Int64]]:
     """Each strip's warpgroup, its number there, and its address. Past the edge lies the last."""
     apart = mW.shape[0] // 2 if epilogue.activation else WARPGROUPS
@@ -117,7 +113,7 @@ def produce(
     while job.rows > 0:
         strips, policy = find_strips(mW, job, epilogue), hopper.cache_policy(job.tile_rows + 1)
         size = 4 * TILE_WORDS * len(strips) + 2 * TILE_K * ragged.round_up(job.rows, STEP)
-        for step in cutlass.range(count_k_tiles(job), unroll=1):
+        for step in cutlass.range(job.k_tiles(TILE_K), unroll=1):
             stage, full = ring.stage, shared.full + ring.stage
             layers = tuple(lines + (2 * stage + i) * TILE_M * LINE_BYTES for i in range(2))
             cute.arch.mbarrier_wait(shared.empty + stage, ring.phase)
@@ -132,18 +128,14 @@ def produce(
         job, head = pop(queue, head)
 
 
-def make_wgmma(dtype: type[cutlass.Numeric], height: int) -> cute.TiledMma:
-    sources = warpgroup.OperandSource.RMEM, OperandMajorMode.K, OperandMajorMode.K
-    return cute.make_tiled_mma(warpgroup.MmaF16BF16Op(dtype, Float32, (ROWS, height, 16), *sources))
-
-
 @cute.jit
 def multiply(
     acc: cute.Tensor, shared: Shared, ring: Ring, k_tiles: Int32, height: cutlass.Constexpr[int]
 ) -> Ring:
     """Lesson 22's main loop, on the first `height` rows of the tile."""
     dtype = shared.sX.element_type
-    whole, mma = make_wgmma(dtype, TILE_M), cute.make_mma_atom(make_wgmma(dtype, height).op)
+    whole = lesson_22.make_wgmma(dtype, TILE_M)
+    mma = cute.make_mma_atom(lesson_22.make_wgmma(dtype, height).op)
     mma.set(warpgroup.Field.ACCUMULATE, True)
     tCrX = whole.make_fragment_B(whole.get_slice(0).partition_B(shared.sX))  # (MMA, 1, 8, STAGES)
     tCrW = cute.make_rmem_tensor(((2, 2, 2), 1, STEPS, STRIPS), dtype)
@@ -186,7 +178,7 @@ def consume(mD: cute.Tensor, epilogue: Epilogue, shared: Shared, queue: Queue) -
         acc.fill(0.0)
         for height in cutlass.range_constexpr(STEP, TILE_M + 1, STEP):
             if ragged.round_up(job.rows, STEP) == height:
-                ring = multiply(acc, shared, ring, count_k_tiles(job), height)
+                ring = multiply(acc, shared, ring, job.k_tiles(TILE_K), height)
         write_tile(acc, mD, job, epilogue)
         job, head = pop(queue, head)
 

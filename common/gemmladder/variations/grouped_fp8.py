@@ -94,10 +94,6 @@ def my_tile(job: Job, mD: cute.Tensor) -> Tile:
     return Tile(first_w, column * WIDTH, first_x, job.rows, window)
 
 
-def count_k_tiles(job: Job) -> Int32:
-    return cute.ceil_div(job.depth, TILE_K) * Int32(job.has_group)
-
-
 @cute.jit
 def produce(
     descriptor: TensorMap, is_x: cutlass.Constexpr[bool], mD: cute.Tensor, shared: Shared,
@@ -113,7 +109,7 @@ def produce(
         share = any_height.my_share(is_x, (job.tile_rows, columns)[is_x] + 1)
         row, rows = (job.first_x, job.rows) if is_x else (my_tile(job, mD).first_w, WIDTH)
         size = parts * ragged.round_up(rows, box) * TILE_K
-        for step in cutlass.range(count_k_tiles(job), unroll=1):
+        for step in cutlass.range(job.k_tiles(TILE_K), unroll=1):
             full = shared.full + ring.stage
             cute.arch.mbarrier_wait(shared.empty + ring.stage, ring.phase)
             with cute.arch.elect_one():
@@ -223,7 +219,7 @@ def consume(output: Output | gating.Gated, tables: Tables, shared: Shared, queue
             scales_of_x = read_scales_of_x(tables.mScaleA, job)
             for height in cutlass.range_constexpr(STEP, TILE_M + 1, STEP):
                 if ragged.round_up(job.rows, STEP) == height:
-                    ring = multiply(acc, shared, gScales, ring, count_k_tiles(job), height)
+                    ring = multiply(acc, shared, gScales, ring, job.k_tiles(TILE_K), height)
             apply_scales_of_x(acc, scales_of_x)
         write_tile(acc, output, shared, job)
         job, head = pop(queue, head)

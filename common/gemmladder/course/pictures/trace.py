@@ -77,8 +77,7 @@ class Trace:
         """As that kernel does at run time. sA and sB become those of its tallest tile."""
         (tallest, width, depth), most = self.lesson.TILE, self.lesson.MAX_STAGES
         for height in range(tallest, 0, -budget.LINE):
-            layer_bytes = (width + height) * budget.LINE_BYTES
-            stages = any_height.divide_into_stages(self.lesson.TILE, most, layer_bytes)
+            stages = any_height.divide_into_stages(self.lesson.TILE, most, width + height)
             self.stages_by_height[height] = int(stages.number)
         for name, rows in (("sA", tallest), ("sB", width)):
             shape = (rows, depth, self.stages_by_height[tallest])

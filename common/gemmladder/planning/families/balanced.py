@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import ModuleType
+from typing import Any
 
 from gemmladder import catalog
 from gemmladder.blocks import budget
@@ -11,6 +12,7 @@ from gemmladder.catalog import Constants
 from gemmladder.planning import cost
 from gemmladder.planning.device import Device
 from gemmladder.planning.family import Choice, serves_all_but_decoding
+from gemmladder.planning.placement import round_up
 from gemmladder.planning.problem import Problem
 
 LESSON = "15-balanced-tiles"
@@ -24,17 +26,20 @@ _USUAL, _USUAL_N = _tile(256, 128), _tile(256, 128, balance_n=True)
 _WIDE, _WIDE_N = _tile(192, 192), _tile(192, 192, balance_n=True)
 _NARROW, _NARROW_N = _tile(256, 64), _tile(256, 64, balance_n=True)
 _DEEP = _tile(192, 64, depth=128)  # so small a tile needs long k-tiles to pay for their barriers
-TILES = (_USUAL, _USUAL_N, _WIDE, _WIDE_N, _NARROW, _NARROW_N, _DEEP)
+_SHAPES = (_USUAL, _USUAL_N, _WIDE, _WIDE_N, _NARROW, _NARROW_N, _DEEP)
+_HALF_PANEL = budget.LINE // 2
+TILES = (*_SHAPES, *({**tile, "PANEL": _HALF_PANEL} for tile in _SHAPES))
 
 # What is worth pricing: a tile, in these (CLUSTER_M, CLUSTER_N), for a result of so many elements
 # for each SM. Small tiles load the most from L2, and so take the largest clusters.
-_PAIRS, _LARGE = ((1, 2), (2, 1)), ((2, 1), (4, 1), (1, 4), (2, 4))
+_PAIRS, _FOURS = ((1, 2), (2, 1)), ((4, 1), (1, 4))
 _WHOLE_K = (
-    (_DEEP, _LARGE, 0, 9_000),
-    (_NARROW, _LARGE, 2_000, 16_000),
-    (_NARROW_N, ((2, 2), (1, 4)), 2_000, 16_000),
-    (_USUAL, ((2, 2), (1, 4)), 6_000, 40_000),
-    (_USUAL_N, ((4, 1), (1, 4)), 4_000, 40_000),
+    (_DEEP, ((2, 1), *_FOURS), 0, 9_000),
+    (_NARROW, (*_PAIRS, *_FOURS), 2_000, 16_400),
+    (_NARROW_N, ((2, 1), (2, 2), (1, 4)), 2_000, 16_400),
+    (_USUAL, ((1, 4),), 6_000, 40_000),
+    (_USUAL_N, _FOURS, 4_000, 40_000),
+    (_USUAL, ((1, 1),), 12_000, 100_000),
     (_USUAL, _PAIRS, 6_000, math.inf),
     (_USUAL_N, _PAIRS, 4_000, math.inf),
     (_WIDE, _PAIRS, 12_000, math.inf),
@@ -43,12 +48,13 @@ _WHOLE_K = (
 _ALONE = _USUAL, _WIDE, _WIDE_N  # for matrices too small to share much, or a GPU with no clusters
 # For a small result over a long K: tall tiles after all, made many by slicing K.
 _SLICED = (
-    (_USUAL, (*_PAIRS, (2, 2), (4, 1), (1, 4))),
+    (_USUAL, (*_PAIRS, (1, 4))),
     (_USUAL_N, _PAIRS),
-    (_WIDE, _PAIRS),
     (_NARROW, ((2, 1), (2, 2), (1, 4))),
 )
 _SHORTEST_SLICE = 1024
+_FEW_ROWS, PREFETCH = 256, 3  # with so few rows, reading B sets the pace, and an early start pays
+_FULL = 0.9  # waves with a smaller share of their tiles are priced against one wave more
 
 serves = serves_all_but_decoding
 
@@ -73,7 +79,7 @@ def _grids(
     ]
     yield from whole
     if batch > 1 or not whole:
-        yield from ((tile, (1, 1), 1) for tile in _ALONE)
+        yield from (it for tile in _ALONE if (it := (tile, (1, 1), 1)) not in whole)
     if problem.fewest_slices > 1:
         yield _USUAL, (1, 1), problem.fewest_slices
 
@@ -105,7 +111,7 @@ def _priced(
     tile: Constants, cluster: tuple[int, int], slices: int,
     problem: Problem, device: Device, facts: cost.Facts,
 ) -> Iterator[Choice]:  # fmt: skip
-    """With the finest heights and, if their panels would start inside a line, with whole panels."""
+    """With each way to cut X."""
     (most, tile_n, tile_k, balance_n), (cluster_m, cluster_n) = tile.values(), cluster
     x, w = (problem.b, problem.a) if balance_n else (problem.a, problem.b)
     (height, _, batch), blocks, k_major = x.shape, cluster_m * cluster_n, x.strides[1] == 1
@@ -115,16 +121,16 @@ def _priced(
     # and both take three times as long amid a smooth activation.
     moved = (2 * facts.addend_bytes - facts.read_bytes) / facts.in_bytes * (1 + 2 * facts.smooth)
 
-    for step in (budget.UNIT, budget.LINE):
-        rows, _, short, tall_tiles = _cut().make_cut(height, columns, room, cluster_m, step, most)
+    cuts = _cuts(k_major, height, columns, room, cluster_m, most)
+    for panel, extra_waves, (rows, step, short, tall_tiles) in cuts:
         waves, tallest = -(-rows * columns // room), short + step * (tall_tiles > 0)
         # The busiest SM draws more than its share of the tall tiles, but less so in many waves.
         mean = short + step * tall_tiles / (rows * cluster_m)
         area = (mean + (tallest - mean) / waves**0.5) * tile_n
 
-        lines = budget.count_lines(tallest, k_major)
+        lines = tallest if k_major else round_up(tallest, panel)
         xs, ws = cost.side(x, lines, cluster_n), cost.side(w, tile_n, cluster_m)
-        inside = not k_major and rows * cluster_m > 1 and (short | tallest) % budget.LINE > 0
+        inside = not k_major and rows * cluster_m > 1 and (short | tallest) % panel > 0
         work = cost.count(
             facts, xs._replace(straddles=True) if inside else xs, ws, area, tile_k,
             _count_stages(lines, tile_n, tile_k, facts.in_bytes), rows * columns * blocks, waves,
@@ -134,12 +140,27 @@ def _priced(
         )  # fmt: skip
         settings = {"CLUSTER_M": cluster_m, "CLUSTER_N": cluster_n, "SLICES": slices}
         settings |= {"HEIGHT_STEP": step // budget.UNIT, "SMS": room * blocks}
-        if waves == 1 or slices > 1 or problem.a.strides[1] != 1:  # where it was not seen to pay
-            settings["PREFETCH"] = 0
+        if extra_waves:
+            settings["EXTRA_WAVES"] = extra_waves
+        if problem.a.shape[0] <= _FEW_ROWS < problem.b.shape[0]:
+            settings["PREFETCH"] = PREFETCH
         us = facts.copies_us + cost.microseconds(work)
-        yield Choice(LESSON, tile, settings, us, work, False, slices == problem.fewest_slices)
-        if not inside:
-            break
+        compiled = tile if panel == budget.LINE else {**tile, "PANEL": panel}
+        yield Choice(LESSON, compiled, settings, us, work, False, slices == problem.fewest_slices)
+
+
+def _cuts(
+    k_major: bool, height: int, columns: int, room: int, cluster_m: int, most: int
+) -> Iterable[tuple[int, int, Any]]:
+    """Each PANEL, EXTRA_WAVES and cut that gives tiles of another height."""
+    cut = functools.partial(_cut().make_cut, height, columns, room, cluster_m)
+    cuts = [(budget.LINE, 0, finest := cut(budget.UNIT, most))]
+    tiles = finest.clusters * columns
+    if not k_major:  # whole panels load no spare rows, so they come last, and win any tie
+        cuts += [(panel, 0, cut(panel, most)) for panel in (_HALF_PANEL, budget.LINE)]
+    elif room < tiles < _FULL * round_up(tiles, room):
+        cuts.append((budget.LINE, 1, cut(budget.UNIT, most, 1)))
+    return {it[-1].tallest: it for it in cuts}.values()
 
 
 @functools.cache
