@@ -278,6 +278,13 @@ def test_fused_and_host_rows_are_measured(fake_gpu, command, monkeypatch):
     assert "gelu_tanh" in done.stdout and "CPU time of a warm eager call" in done.stdout
 
 
+def test_every_packaged_shape_is_planned(fake_gpu, monkeypatch):
+    monkeypatch.setattr(suite, "_time_on_gpu", lambda *arguments: {"us": fake_gpu.us | {"gemm": 1}})
+    on_gpu = (shape for shape in shapes.packaged() if not shape.on_host)
+    rows = [suite.measure(shape, fake_gpu.device, None, with_quack=False) for shape in on_gpu]
+    assert [row for row in rows if "error" in row] == []
+
+
 def test_a_wrong_result_is_not_timed_and_does_not_stop_the_run(fake_gpu, bench):
     fake_gpu.is_wrong = lambda a, kernel: a.shape == (32, 128)
     done, report = bench()

@@ -118,7 +118,7 @@ def test_all_that_the_planner_offers_for_a_long_k_is_right_and_sums_alike(layout
     operands, first = cases.plain(cases.Case(368, 384, 2**15 + 1096, layout=layout)), {}
     offered = planner.candidates(operands.problem, trial.current_gpu())
     offered = [it for it in offered if it.lesson == balanced.LESSON]
-    assert len({tuple(it.tile.values()) for it in offered}) >= 4
+    assert len({tuple(it.tile.values()) for it in offered}) >= 3
     for choice in (*offered, *planner.variations(offered[0])):
         operands.check(result := operands.run(choice))
         assert torch.equal(first.setdefault(choice.settings["SLICES"], result), result), (

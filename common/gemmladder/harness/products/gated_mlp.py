@@ -17,6 +17,7 @@ from gemmladder.harness.reference import WrongResult
 from gemmladder.planning.device import Device
 from gemmladder.planning.plan import Plan
 from gemmladder.planning.planner import Kernel
+from gemmladder.planning.problem import Problem
 
 _NAMES = ("y", "x's gradient", *(f"the {it} weight's gradient" for it in ("gate", "up", "down")))
 
@@ -58,11 +59,19 @@ class MlpOperands(Operands):
     down: Tensor
     grad: Tensor
 
-    def plan(self, device: Device, kernel: Kernel = None) -> Plan:
-        """That of the gated product."""
+    @property
+    def _gated(self) -> Operands:
+        """The first product, which stands for them all in a report."""
         it = self.case
         first = GatedCase(it.m, it.n, it.k, it.dtype, activation=it.activation, training=True)
-        return plain(first, "meta").plan(device, kernel)
+        return plain(first, "meta")
+
+    @property
+    def problem(self) -> Problem:
+        return self._gated.problem
+
+    def plan(self, device: Device, kernel: Kernel = None) -> Plan:
+        return self._gated.plan(device, kernel)
 
     def step(self, mlp: Callable[..., Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
         """The result of `mlp`, and the gradients of x and of the weights."""
