@@ -86,9 +86,8 @@ def headline(results: Results, run: str = "drawn") -> str:
         with_tune = [f"{mean['tuned']:.2f}"] if "tuned" in mean else []
         return [_GROUPS[group], str(len(ratios)), *figures, f"{lost:.0%}", *with_tune]
 
-    card = results.read(run)["machine"]["gpu"]
-    columns = (card, "Shapes", "Geometric mean", "Worst", "Best", "Share that lose", *tuned)
-    return table(columns, (line(*item) for item in means.items()))
+    columns = ("Shapes", "Geometric mean", "Worst", "Best", "Share that lose", *tuned)
+    return table((results.card(run), *columns), (line(*item) for item in means.items()))
 
 
 def tuned(results: Results) -> str:
@@ -103,8 +102,7 @@ def tuned(results: Results) -> str:
         figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
         return [title, str(len(ratios)), *map(ratio, figures)]
 
-    card = results.read("drawn")["machine"]["gpu"]
-    columns = (card, "Shapes", "Geometric mean", "Worst", "Best")
+    columns = (results.card("drawn"), "Shapes", "Geometric mean", "Worst", "Best")
     return table(columns, [line("Untuned", "gemm"), line("Tuned", "tuned")])
 
 
@@ -121,7 +119,8 @@ def means(results: Results, run: str, *groups: str) -> str:
         ours = [row["ratio"]["gemm"] for row in rows if row["group"] == group]
         return [group, str(len(ours)), *_ratios(mean, names), ratio(min(ours))]
 
-    columns = ("Geometric means", "Shapes", *(_CONTENDERS[name] for name in names), "Our worst")
+    corner = f"Geometric means, {results.card(run)}"
+    columns = (corner, "Shapes", *(_CONTENDERS[name] for name in names), "Our worst")
     return table(columns, (line(*item) for item in found.items()))
 
 
@@ -195,7 +194,7 @@ def model(results: Results, run: str) -> str:
         ]
         for row in results.read(run)["timings"]
     )
-    return table(("Work", "Stock µs", "Our µs", "Ratio"), lines)
+    return table((results.card(run), "Stock µs", "Our µs", "Ratio"), lines)
 
 
 def perplexity(results: Results, run: str = "perplexity") -> str:

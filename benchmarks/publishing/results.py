@@ -33,6 +33,9 @@ class Results:
             raise NotMeasured(run)
         return document
 
+    def card(self, run: str) -> str:
+        return str(self.read(run)["machine"]["gpu"])
+
     def parts(self, run: str) -> list[str]:
         """`run`, and its supplements: "sanitize-21" has a lesson that was measured by itself."""
         paths = (*self.folder.glob(f"{run}.json"), *sorted(self.folder.glob(f"{run}-*.json")))
