@@ -102,8 +102,8 @@ def _spills(tile: Constants, facts: cost.Facts) -> bool:
 def _fits(tile: Constants, cluster_m: int, cluster_n: int, m: int, n: int, device: Device) -> bool:
     """Whether the GPU runs this cluster, and few of its blocks lie past an edge."""
     height, width = (n, m) if tile["BALANCE_N"] else (m, n)
-    panels = -(-width // tile["TILE_N"])
-    busy = -panels % cluster_n <= panels // 5 and height > budget.UNIT * (cluster_m - 1)
+    columns = -(-width // tile["TILE_N"])
+    busy = -columns % cluster_n <= columns // 5 and height > budget.UNIT * (cluster_m - 1)
     return busy and device.resident_clusters(cluster_m * cluster_n) > 0
 
 
