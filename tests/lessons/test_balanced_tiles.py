@@ -111,14 +111,14 @@ def test_slices_of_k(recipe):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["rc", "cr"])
-def test_all_that_the_planner_offers_for_a_long_k_is_right_and_sums_alike(layout):
+@pytest.mark.parametrize(("layout", "tiles"), [("rc", 3), ("cr", 4)])
+def test_all_that_the_planner_offers_for_a_long_k_is_right_and_sums_alike(layout, tiles):
     """Any may win in `tune()`. Equal counts of slices must give equal bits, for invariance."""
     sweep.skip_unless_runnable(KERNELS[0])
     operands, first = cases.plain(cases.Case(368, 384, 2**15 + 1096, layout=layout)), {}
     offered = planner.candidates(operands.problem, trial.current_gpu())
     offered = [it for it in offered if it.lesson == balanced.LESSON]
-    assert len({tuple(it.tile.values()) for it in offered}) >= 3
+    assert len({tuple(it.tile.values()) for it in offered}) >= tiles
     for choice in (*offered, *planner.variations(offered[0])):
         operands.check(result := operands.run(choice))
         assert torch.equal(first.setdefault(choice.settings["SLICES"], result), result), (
