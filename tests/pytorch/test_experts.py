@@ -134,12 +134,30 @@ def test_interleaved_weights_are_taken_so_with_the_usual_gate_too(device):
     assert_agrees(experts, outcome(experts), interleaved_gate)
 
 
-def test_it_compiles_whole_and_runs_under_autocast(device):
+def compiled(experts):
     torch.compiler.reset()
+    return torch.compile(experts, fullgraph=True, backend="aot_eager")
+
+
+@pytest.mark.parametrize("concatenated", [True, False], ids=["fused", "interleaved"])
+def test_it_compiles_whole_to_the_bits_of_an_eager_call(device, concatenated):
+    experts = layer(device, is_concatenated=concatenated)
+    assert all(map(torch.equal, outcome(experts, compiled(experts)), outcome(experts)))
+
+
+@pytest.mark.parametrize("replaced", ["gate", "activation"])
+def test_compiled_experts_follow_a_later_change(device, replaced):
     experts = layer(device)
-    assert_agrees(
-        experts, outcome(experts, torch.compile(experts, fullgraph=True, backend="aot_eager"))
-    )
+    assert outcome(experts, call := compiled(experts))[0].any()
+    if replaced == "gate":
+        experts._apply_gate = lambda both: 0 * both.chunk(2, -1)[0]
+    else:
+        experts.act_fn.forward = lambda x: 0 * x
+    assert not outcome(experts, call)[0].any()
+
+
+def test_it_runs_under_autocast(device):
+    experts = layer(device)
     with torch.autocast(device, torch.bfloat16):
         ours = outcome(experts.float())
     assert ours[0].dtype == torch.float32

@@ -87,10 +87,17 @@ def test_torch_gives_the_kernels_results_elsewhere(format, monkeypatch):
 
 
 @each_format
+def test_the_gate_stays_fused_when_compiled(device, format):
+    experts = CONVERTERS[format](layer(device, **KINDS["fused"]))
+    given = inputs(experts.down_proj)
+    with torch.no_grad():
+        assert torch.equal(test_experts.compiled(experts)(*given), experts(*given))
+
+
+@each_format
 def test_it_compiles_whole_and_runs_in_other_types(device, format):
-    torch.compiler.reset()
     experts = CONVERTERS[format](layer(device, **KINDS["as gpt-oss"]))
-    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    compiled = test_experts.compiled(experts)
     assert_agrees(experts, "as gpt-oss", outcome(experts, compiled), limit_of(format))
     for dtype in (torch.float16, torch.bfloat16):  # the first is not the type of int4's scales
         with torch.autocast(device, dtype):

@@ -170,7 +170,9 @@ def _is_hopper(device: torch.device) -> bool:
 
 
 def _has_the_usual_gate(experts: Any) -> bool:
-    return getattr(experts._apply_gate, "__func__", None) is moe._default_apply_gate
+    """It asks the class, since torch.compile would misread a bound method's `__func__`."""
+    is_usual = type(experts)._apply_gate is moe._default_apply_gate
+    return is_usual and "_apply_gate" not in vars(experts)
 
 
 def fused_activation(experts: Any) -> str | None:
@@ -187,7 +189,9 @@ def fused_activation(experts: Any) -> str | None:
         return None
     function = experts.act_fn
     if isinstance(function, nn.Module):
-        if private.has_hooks(function) or private.has_global_hooks() or "forward" in vars(function):
+        # torch.compile notices a later change of `forward` only if that has been read.
+        is_replaced = callable(function.forward) and "forward" in vars(function)
+        if is_replaced or private.has_hooks(function) or private.has_global_hooks():
             return None
     return "silu" if function is nn.functional.silu else _ACTIVATIONS.get(type(function))
 
