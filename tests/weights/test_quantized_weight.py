@@ -150,3 +150,35 @@ def test_a_parent_that_reads_it_compiles_and_passes_a_gradient(device):
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     ours, right = ((y, *torch.autograd.grad(y.sum(), x)) for y in (compiled(x), model(x)))
     torch.testing.assert_close(ours, right)
+
+
+every_format = pytest.mark.parametrize("convert", [to_fp8, gemmladder.to_int4], ids=["fp8", "int4"])
+
+
+class Either(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(128, 128), nn.Linear(128, 128)
+
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, self.first, self.second, (x,))
+
+
+@every_format
+@torch.no_grad()
+def test_layers_compile_and_export_inside_a_branch(device, convert):
+    torch.compiler.reset()
+    model = convert(Either().to(device, torch.bfloat16))
+    x = torch.rand(3, 128).to(device, torch.bfloat16)
+    program = torch.export.export(model, (x,))
+    assert not program.constants
+    for call in (torch.compile(model, backend="aot_eager", fullgraph=True), program.module()):
+        assert torch.equal(call(x), model.first(x)) and torch.equal(call(-x), model.second(-x))
+
+
+@every_format
+def test_a_strict_export_holds_only_the_weight(device, convert):
+    layer = convert(nn.Linear(128, 128).to(device, torch.bfloat16))
+    x = torch.rand(3, 128).to(device, torch.bfloat16)
+    program = torch.export.export(layer, (x,), strict=True)
+    assert not program.constants and torch.equal(program.module()(x), layer(x))

@@ -16,7 +16,7 @@ from gemmladder.pytorch import survey
 from gemmladder.pytorch.fp8_layers import Fp8Linear
 from gemmladder.pytorch.layers import Linear, linear_or_torch
 from gemmladder.pytorch.patterns import CompiledWatch, LazyWatch, Recipe, RunAgain, Watch, untagged
-from gemmladder.pytorch.quantized_layers import FourBitLinear
+from gemmladder.pytorch.quantized_layers import FourBitLinear, multiply
 from gemmladder.torch_state import modes, private, usage
 from gemmladder.weights import four_bit
 from gemmladder.weights.fp8 import Fp8Weight
@@ -202,7 +202,7 @@ def _times(
     module: nn.Module, name: str, x: Tensor, weight: Tensor, activation: str | None = None
 ) -> Tensor:
     if isinstance(weight, QuantizedWeight):
-        return weight.linear(x, None, activation)
+        return multiply(x, weight, None, activation)
     return linear_or_torch(x, weight, None, activation, getattr(module, name).precision)
 
 

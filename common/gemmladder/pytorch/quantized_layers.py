@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gemmladder.errors import ArgumentError
 from gemmladder.pytorch import patterns
 from gemmladder.pytorch.layers import Linear
-from gemmladder.torch_state import modes
+from gemmladder.torch_state import modes, private
 from gemmladder.weights.quantized import QuantizedWeight
 
 
@@ -66,8 +66,8 @@ class QuantizedLinear(KeepsQuantized, Linear):
             return super().forward(input)  # FSDP or `functional_call` has swapped it
         bias = held["bias"] if "bias" in held else self.bias  # noqa: SIM401
         if (watch := patterns.watching(input)) is not None:  # a fused MLP's
-            return watch.project(self, _multiply, (input, weight, bias, self.activation))
-        return _multiply(input, weight, bias, self.activation)
+            return watch.project(self, multiply, (input, weight, bias, self.activation))
+        return multiply(input, weight, bias, self.activation)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """A weight that is assigned is quantised, as one that is written to is."""
@@ -90,8 +90,14 @@ class FourBitLinear(QuantizedLinear):
         return f"{super().extra_repr()}, format={self.format.__name__}"
 
 
-def _multiply(x: Tensor, weight: QuantizedWeight, bias: Any, activation: str | None) -> Tensor:
-    return frozen(weight.linear(x, bias, activation), weight)
+def multiply(x: Tensor, weight: QuantizedWeight, bias: Any, activation: str | None) -> Tensor:
+    """torch.compile records a tensor's method whole, but reads a function down to the parts.
+
+    `torch.cond` takes only the parts. A strict export would store those apart from the weight.
+    """
+    if private.may_be_exporting_strictly():
+        return frozen(weight.linear(x, bias, activation), weight)
+    return frozen(type(weight).linear(weight, x, bias, activation), weight)
 
 
 def frozen(result: Tensor, weight: Tensor) -> Tensor:

@@ -117,6 +117,14 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+@called_when_traced
+def may_be_exporting_strictly() -> bool:
+    """It tells that from another export, which compiles only such parts as `torch.cond`."""
+    if not torch.compiler.is_exporting():
+        return False
+    return _find("torch._dynamo.symbolic_convert:tls.current_tx.export") is not False
+
+
 def is_inside_compile() -> bool:
     """Whether torch.compile is at work, in any stage. In 2.11 `is_compiling` knows only one."""
     context = _find("torch._guards:CompileContext.try_get")  # without it, an operator stays whole

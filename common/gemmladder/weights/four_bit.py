@@ -98,8 +98,9 @@ class FourBitWeight(QuantizedWeight):
             )
         it = self.packing_of(shape, x.dtype if self.mxfp4 else dtype)
         options = Options(it, activation, batch_invariant or modes.batch_invariant)
+        rows = self.packed if self.is_whole else self.packed_rows()
         up_rows = None if up is None else up.packed_rows()
-        return routing.call(FOUR_BIT, options, x, self.packed_rows(), up_rows, bias)[0]
+        return routing.call(FOUR_BIT, options, x, rows, up_rows, bias)[0]
 
     @classmethod
     def multiply_groups(
@@ -114,7 +115,7 @@ class FourBitWeight(QuantizedWeight):
     def packed_rows(self) -> Tensor | None:
         """The words of a matrix that the kernel can take: a whole one, or rows from a 64th on."""
         whole, dtype = self.whole
-        if self.shape == whole and self.is_contiguous() and self.dtype == dtype:
+        if self.is_whole:
             return self.packed if len(whole) == 2 else None
         n, k = whole[-2:]
         if self.dtype != dtype or self.stride() != (k, 1) or self.shape[1] != k or not n * k:
