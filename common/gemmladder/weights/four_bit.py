@@ -98,6 +98,7 @@ class FourBitWeight(QuantizedWeight):
             )
         it = self.packing_of(shape, x.dtype if self.mxfp4 else dtype)
         options = Options(it, activation, batch_invariant or modes.batch_invariant)
+        # A call of a method would pass the weight itself to `torch.cond`, which refuses it.
         rows = self.packed if self.is_whole else self.packed_rows()
         up_rows = None if up is None else up.packed_rows()
         return routing.call(FOUR_BIT, options, x, rows, up_rows, bias)[0]
